@@ -1,0 +1,24 @@
+/* A duration for each node of one graph, and where each came from. */
+#ifndef DT_CORE_COSTS_H
+#define DT_CORE_COSTS_H
+
+#include "core/arena.h"
+#include "core/options.h"
+
+struct dt_costs {
+    uint32_t node_count;
+    int64_t *node_ns; /* 0 for inputs; the sum is at most DT_MAX_TOTAL_NS */
+    dt_cost_source source;
+    /* Counts of nodes other than inputs. */
+    uint32_t given_count;
+    uint32_t modelled_count;
+    uint32_t missing_count; /* had no "cost_us" under DT_COSTS_GIVEN, and so cost 0 */
+    uint32_t unknown_count; /* modelled by their bytes alone */
+    const char *device_name, *network_name;
+    dt_arena arena;
+};
+
+/* All costs 0 and all names NULL. */
+dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err);
+
+#endif

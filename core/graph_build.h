@@ -1,0 +1,28 @@
+/* The steps of reading a graph, shared by the files that carry them out. */
+#ifndef DT_CORE_GRAPH_BUILD_H
+#define DT_CORE_GRAPH_BUILD_H
+
+#include "core/graph.h"
+
+/* Until the references are checked, a name that is not yet defined is held as DT_UNRESOLVED plus
+ * its number in `unresolved_names`, and a node's group as its number in `group_names`. */
+#define DT_UNRESOLVED (UINT32_C(1) << 31)
+
+typedef struct {
+    dt_graph *graph;
+    size_t node_capacity;
+    int64_t edge_count, tensor_count;
+    dt_names unresolved_names;
+    dt_names group_names;
+} dt_graph_builder;
+
+/* Adds one element of "nodes". The message names the node. */
+dt_status dt_graph_add_node(dt_graph_builder *builder, const dt_json *value, dt_error *err);
+
+/* Explains why some reference is unresolved: an unknown name, a cycle, or a node out of order. */
+dt_status dt_graph_explain_unresolved(dt_graph_builder *builder, dt_error *err);
+
+/* Works out what the file only implies: operators, waits, fences and storages. */
+dt_status dt_graph_derive(dt_graph *graph, dt_error *err);
+
+#endif

@@ -1,0 +1,174 @@
+/* Reads a graph document. Nodes are streamed; the other fields may come before or after them. */
+#include "core/graph_build.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+/* A newer format's nodes may look broken, and its "version" may follow them. So a node's fault is
+ * held back while this many more nodes go by. */
+enum { NODES_SKIPPED_TO_FIND_VERSION = 100000 };
+
+typedef struct {
+    dt_graph_builder builder;
+    dt_error node_fault;
+    uint32_t skipped_count;
+} graph_reader;
+
+static dt_status report_node_fault(const graph_reader *reader, dt_error *err)
+{
+    if (err && reader->node_fault.status != DT_OK)
+        *err = reader->node_fault;
+    return reader->node_fault.status;
+}
+
+static dt_status on_node(void *context, const dt_json *value, dt_error *err)
+{
+    graph_reader *reader = context;
+    if (reader->node_fault.status == DT_OK)
+        (void)dt_graph_add_node(&reader->builder, value, &reader->node_fault);
+    else if (++reader->skipped_count > NODES_SKIPPED_TO_FIND_VERSION)
+        return report_node_fault(reader, err);
+    return DT_OK;
+}
+
+static dt_status check_format(const dt_json *root, dt_error *err)
+{
+    const char *format = dt_json_string(dt_json_get(root, "format"));
+    if (format && strcasecmp(format, DT_PLAN_FORMAT) == 0)
+        return dt_json_check_format(root, DT_PLAN_FORMAT, DT_PLAN_VERSION, err);
+    return dt_json_check_format(root, DT_GRAPH_FORMAT, DT_GRAPH_VERSION, err);
+}
+
+static dt_status read_group(const dt_json *value, dt_group *group, dt_error *err)
+{
+    const dt_json *size = dt_json_get(value, "size");
+    const dt_json *hosts = dt_json_get(value, "hosts");
+    if (!dt_json_integer(size, &group->size) || group->size < 1 || group->size > DT_MAX_GROUP_SIZE)
+        return DT_BAD_INPUT(err, "group '%s': \"size\" must be 1 to %d ranks, but is %s",
+                            value->key, DT_MAX_GROUP_SIZE, dt_json_describe(size));
+    group->hosts = (group->size + 7) / 8;
+    if (hosts &&
+        (!dt_json_integer(hosts, &group->hosts) || group->hosts < 1 || group->hosts > group->size))
+        return DT_BAD_INPUT(err,
+                            "group '%s': \"hosts\" must be 1 to its size, %" PRId64 ", but is %s",
+                            value->key, group->size, dt_json_describe(hosts));
+    return DT_OK;
+}
+
+static dt_status read_groups(dt_graph *graph, const dt_json *groups, dt_names *names, dt_error *err)
+{
+    if (!groups)
+        return DT_OK;
+    if (groups->type != DT_JSON_OBJECT)
+        return DT_BAD_INPUT(err, "\"groups\" must be an object, but is %s",
+                            dt_json_describe(groups));
+    if (groups->count > DT_MAX_GROUPS)
+        return DT_BAD_INPUT(err, "more than the limit of %d groups", DT_MAX_GROUPS);
+    graph->groups = DT_NEW(&graph->arena, dt_group, groups->count);
+    for (uint32_t k = 0; k < groups->count; k++) {
+        const dt_json *value = &groups->items[k];
+        uint32_t number = dt_names_add(names, value->key, strlen(value->key));
+        const char *name = dt_arena_text(&graph->arena, value->key, strlen(value->key));
+        if (number == DT_NONE || graph->arena.failed)
+            return DT_NO_MEMORY(err);
+        if (number != k)
+            return DT_BAD_INPUT(err, "group '%s' is defined twice", name);
+        graph->groups[graph->group_count++].name = name;
+        DT_TRY(read_group(value, &graph->groups[k], err));
+    }
+    return DT_OK;
+}
+
+static dt_status link_groups(dt_graph_builder *builder, const dt_names *defined, dt_error *err)
+{
+    for (uint32_t i = 0; i < builder->graph->node_count; i++) {
+        dt_node *node = &builder->graph->nodes[i];
+        if (node->group == DT_NONE)
+            continue;
+        const char *name = builder->group_names.texts[node->group];
+        node->group = dt_names_find(defined, name, strlen(name));
+        if (node->group == DT_NONE)
+            return DT_BAD_INPUT(err, "node '%s': unknown group '%s'; add it to \"groups\"",
+                                node->name, name);
+        builder->graph->collective_count++;
+    }
+    return DT_OK;
+}
+
+static dt_status read_results(dt_graph *graph, const dt_json *list, dt_error *err)
+{
+    if (!list)
+        return DT_OK;
+    if (list->type != DT_JSON_ARRAY)
+        return DT_BAD_INPUT(err, "the graph's \"outputs\" must be a list, but is %s",
+                            dt_json_describe(list));
+    graph->results = DT_NEW(&graph->arena, uint32_t, list->count);
+    if (!graph->results)
+        return DT_NO_MEMORY(err);
+    for (uint32_t k = 0; k < list->count; k++) {
+        const dt_json *name = &list->items[k];
+        if (!dt_json_string(name))
+            return DT_BAD_INPUT(err, "the graph's \"outputs\" must list node names, but holds %s",
+                                dt_json_describe(name));
+        graph->results[k] = dt_names_find(&graph->node_names, name->text, name->count);
+        if (graph->results[k] == DT_NONE)
+            return DT_BAD_INPUT(err, "the graph's \"outputs\": unknown node '%s'", name->text);
+    }
+    graph->result_count = list->count;
+    return DT_OK;
+}
+
+static dt_status finish_graph(graph_reader *reader, const dt_json *root, dt_error *err)
+{
+    dt_graph *graph = reader->builder.graph;
+    DT_TRY(check_format(root, err));
+    DT_TRY(report_node_fault(reader, err));
+    const dt_json *nodes = dt_json_get(root, "nodes");
+    if (!dt_json_is(nodes, DT_JSON_ARRAY))
+        return DT_BAD_INPUT(err, "\"nodes\" must be a list, but is %s", dt_json_describe(nodes));
+    if (reader->builder.unresolved_names.count > 0)
+        return dt_graph_explain_unresolved(&reader->builder, err);
+
+    dt_names defined = {0};
+    dt_status status = read_groups(graph, dt_json_get(root, "groups"), &defined, err);
+    if (status == DT_OK)
+        status = link_groups(&reader->builder, &defined, err);
+    dt_names_free(&defined);
+    DT_TRY(status);
+
+    const char *name = dt_json_string(dt_json_get(root, "name"));
+    if (name)
+        graph->name = dt_arena_text(&graph->arena, name, strlen(name));
+    DT_TRY(read_results(graph, dt_json_get(root, "outputs"), err));
+    return dt_graph_derive(graph, err);
+}
+
+dt_status dt_graph_read(const char *path, dt_graph **out, dt_arena *document, dt_json *root,
+                        dt_error *err)
+{
+    dt_graph *graph = calloc(1, sizeof *graph);
+    if (!graph)
+        return DT_NO_MEMORY(err);
+    graph->path = dt_arena_text(&graph->arena, path, strlen(path));
+    graph_reader reader = {.builder.graph = graph};
+    const dt_json_stream nodes = {"nodes", on_node, &reader};
+
+    dt_input *input = NULL;
+    dt_status status = graph->path ? dt_input_open(path, &input, err) : DT_NO_MEMORY(err);
+    if (status == DT_OK)
+        status = dt_json_read(input, &nodes, document, root, err);
+    if (status == DT_OK)
+        status = finish_graph(&reader, root, err);
+    dt_input_close(input);
+    dt_names_free(&reader.builder.unresolved_names);
+    dt_names_free(&reader.builder.group_names);
+    if (status != DT_OK) {
+        dt_error_prefix(err, "%s", path);
+        dt_graph_free(graph);
+        return status;
+    }
+    *out = graph;
+    return DT_OK;
+}

@@ -1,0 +1,110 @@
+#include "core/json.h"
+
+#include "core/number.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <strings.h>
+
+const dt_json *dt_json_get(const dt_json *object, const char *key)
+{
+    if (!dt_json_is(object, DT_JSON_OBJECT))
+        return NULL;
+    for (uint32_t i = object->count; i-- > 0;) {
+        const dt_json *member = &object->items[i];
+        if (member->key[0] == key[0] && strcmp(member->key, key) == 0)
+            return member->type == DT_JSON_NULL ? NULL : member;
+    }
+    return NULL;
+}
+
+const char *dt_json_string(const dt_json *value)
+{
+    bool is_text = dt_json_is(value, DT_JSON_STRING) && strlen(value->text) == value->count;
+    return is_text ? value->text : NULL;
+}
+
+bool dt_json_integer(const dt_json *value, int64_t *out)
+{
+    dt_decimal decimal;
+    int64_t integer = 0;
+    bool exact = false;
+    if (!dt_json_is(value, DT_JSON_NUMBER) || !dt_decimal_parse(value->text, &decimal) ||
+        !dt_decimal_scale(decimal, 1, &integer, &exact) || !exact)
+        return false;
+    *out = integer;
+    return true;
+}
+
+bool dt_json_double(const dt_json *value, double *out)
+{
+    dt_decimal decimal;
+    if (!dt_json_is(value, DT_JSON_NUMBER) || !dt_decimal_parse(value->text, &decimal))
+        return false;
+    double number = dt_decimal_double(decimal);
+    if (!isfinite(number))
+        return false;
+    *out = number;
+    return true;
+}
+
+const char *dt_json_describe(const dt_json *value)
+{
+    if (!value)
+        return "missing";
+    switch (value->type) {
+    case DT_JSON_NULL:
+        return "null";
+    case DT_JSON_FALSE:
+        return "false";
+    case DT_JSON_TRUE:
+        return "true";
+    case DT_JSON_NUMBER:
+        return value->count <= 40 ? value->text : "a very long number";
+    case DT_JSON_STRING:
+        return "a string";
+    case DT_JSON_ARRAY:
+        return "a list";
+    default:
+        return "an object";
+    }
+}
+
+dt_status dt_json_check_format(const dt_json *root, const char *format, int newest_version,
+                               dt_error *err)
+{
+    const char *found = dt_json_string(dt_json_get(root, "format"));
+    if (!found)
+        return DT_BAD_INPUT(err, "not a %s file: it lacks \"format\": \"%s\"", format, format);
+    if (strcasecmp(found, format) != 0)
+        return DT_BAD_INPUT(err, "not a %s file: its format is '%s'", format, found);
+    const dt_json *field = dt_json_get(root, "version");
+    int64_t version = 0;
+    if (!dt_json_integer(field, &version) || version < 1)
+        return DT_BAD_INPUT(err, "\"version\" must be a whole number from 1, but is %s",
+                            dt_json_describe(field));
+    if (version > newest_version)
+        return DT_BAD_INPUT(err,
+                            "%s version %" PRId64 " is newer than version %d, which this release "
+                            "reads; upgrade dovetail",
+                            format, version, newest_version);
+    return DT_OK;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): the reader limits the depth */
+dt_json dt_json_copy(dt_arena *arena, const dt_json *value)
+{
+    dt_json copy = *value;
+    if (value->key)
+        copy.key = dt_arena_text(arena, value->key, strlen(value->key));
+    if (value->type == DT_JSON_NUMBER || value->type == DT_JSON_STRING) {
+        copy.text = dt_arena_text(arena, value->text, value->count);
+    } else if (value->type == DT_JSON_ARRAY || value->type == DT_JSON_OBJECT) {
+        dt_json *items = DT_NEW(arena, dt_json, value->count);
+        for (uint32_t i = 0; items && i < value->count; i++)
+            items[i] = dt_json_copy(arena, &value->items[i]);
+        copy.items = items;
+    }
+    return copy;
+}

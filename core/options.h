@@ -1,0 +1,32 @@
+/* Settings, parsed from the text that the command's flags take. */
+#ifndef DT_CORE_OPTIONS_H
+#define DT_CORE_OPTIONS_H
+
+#include "core/error.h"
+#include "core/number.h"
+
+typedef enum { DT_COSTS_AUTO, DT_COSTS_GIVEN, DT_COSTS_MODEL } dt_cost_source;
+typedef enum { DT_LIMIT_UNSET, DT_LIMIT_BYTES, DT_LIMIT_PERCENT } dt_limit_kind;
+
+enum { DT_DEFAULT_EFFORT = 1, DT_MAX_EFFORT = 10000 };
+
+struct dt_options {
+    dt_cost_source costs;
+    char *device;  /* a name or a path; NULL for the default */
+    char *network; /* likewise */
+    dt_limit_kind limit_kind;
+    int64_t limit_bytes;
+    dt_decimal limit_percent; /* above the input order's peak; negative for below */
+    int effort;
+};
+
+/* Returns `options`, or the defaults for NULL. */
+const dt_options *dt_options_or_defaults(const dt_options *options);
+
+/* The memory limit in bytes. `unset_bytes` stands in when the option was not set. */
+int64_t dt_options_limit_bytes(const dt_options *options, int64_t input_peak_bytes,
+                               int64_t unset_bytes);
+
+const char *dt_cost_source_name(dt_cost_source source);
+
+#endif

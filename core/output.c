@@ -1,0 +1,159 @@
+#include "core/output.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+enum { MAX_TEMPORARY_NAMES = 1000 };
+
+struct dt_output {
+    gzFile file;
+    char *name;      /* as the user gave it */
+    char *target;    /* with symbolic links followed */
+    char *temporary; /* NULL when writing in place, and once renamed */
+    int failure;     /* the first errno value */
+};
+
+static dt_status cannot_write(const char *name, int code, dt_error *err)
+{
+    dt_status status = DT_FAIL(err, DT_ERR_IO, "%s: cannot write", name);
+    dt_error_append_errno(err, code);
+    return status;
+}
+
+/* Returns a descriptor, or -1 with errno set. */
+static int create_beside_target(dt_output *output, const struct stat *replaced)
+{
+    output->target = replaced ? realpath(output->name, NULL) : strdup(output->name);
+    if (!output->target)
+        return -1;
+    const char *slash = strrchr(output->target, '/');
+    int folder_length = slash ? (int)(slash + 1 - output->target) : 0;
+    size_t size = (size_t)folder_length + 64;
+    char *temporary = malloc(size);
+    int descriptor = -1;
+    for (int attempt = 0; temporary && descriptor < 0 && attempt < MAX_TEMPORARY_NAMES; attempt++) {
+        (void)snprintf(temporary, size, "%.*s.dovetail-%ld-%d.tmp", folder_length, output->target,
+                       (long)getpid(), attempt);
+        descriptor = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (descriptor < 0 && errno != EEXIST)
+            break;
+    }
+    if (descriptor < 0) {
+        free(temporary);
+        return -1;
+    }
+    output->temporary = temporary;
+    if (replaced)
+        (void)fchmod(descriptor, replaced->st_mode & 0777);
+    return descriptor;
+}
+
+static int open_path(dt_output *output)
+{
+    struct stat existing;
+    if (stat(output->name, &existing) != 0)
+        return create_beside_target(output, NULL);
+    /* /dev/stdout may stand for a regular file, which its owner still has open. */
+    bool names_descriptor = strncmp(output->name, "/dev/std", strlen("/dev/std")) == 0 ||
+                            strncmp(output->name, "/dev/fd/", strlen("/dev/fd/")) == 0;
+    if (S_ISREG(existing.st_mode) && !names_descriptor)
+        return create_beside_target(output, &existing);
+    return open(output->name, O_WRONLY | O_APPEND | O_CLOEXEC);
+}
+
+static bool ends_in_gz(const char *path)
+{
+    size_t length = strlen(path);
+    return length > 3 && strcmp(path + length - 3, ".gz") == 0;
+}
+
+/* A negative `attached` means that `name` is a path to open. */
+static dt_status start(const char *name, int attached, dt_output **out, dt_error *err)
+{
+    dt_output *output = calloc(1, sizeof *output);
+    if (output)
+        output->name = strdup(name);
+    if (!output || !output->name) {
+        free(output);
+        return DT_NO_MEMORY(err);
+    }
+    int descriptor = attached < 0 ? open_path(output) : fcntl(attached, F_DUPFD_CLOEXEC, 0);
+    if (descriptor >= 0)
+        output->file = gzdopen(descriptor, ends_in_gz(name) ? "wb" : "wbT");
+    if (!output->file) {
+        dt_status status = cannot_write(name, errno, err);
+        if (descriptor >= 0)
+            (void)close(descriptor);
+        dt_output_free(output);
+        return status;
+    }
+    (void)gzbuffer(output->file, 64 * 1024);
+    *out = output;
+    return DT_OK;
+}
+
+dt_status dt_output_open(const char *path, dt_output **out, dt_error *err)
+{
+    return *path ? start(path, -1, out, err) : DT_BAD_INPUT(err, "an output's path is empty");
+}
+
+dt_status dt_output_attach(int descriptor, const char *name, dt_output **out, dt_error *err)
+{
+    return start(name, descriptor, out, err);
+}
+
+void dt_output_fail(dt_output *output, int errno_code)
+{
+    if (!output->failure)
+        output->failure = errno_code ? errno_code : EIO;
+}
+
+void dt_output_write(dt_output *output, const char *bytes, size_t length)
+{
+    if (length && !output->failure && gzfwrite(bytes, 1, length, output->file) != length)
+        dt_output_fail(output, errno);
+}
+
+void dt_output_text(dt_output *output, const char *text)
+{
+    dt_output_write(output, text, strlen(text));
+}
+
+dt_status dt_output_finish(dt_output *output, dt_error *err)
+{
+    if (output->file && gzclose(output->file) != Z_OK)
+        dt_output_fail(output, errno);
+    output->file = NULL;
+    return output->failure ? cannot_write(output->name, output->failure, err) : DT_OK;
+}
+
+dt_status dt_output_commit(dt_output *output, dt_error *err)
+{
+    DT_TRY(dt_output_finish(output, err));
+    if (output->temporary && rename(output->temporary, output->target) != 0)
+        return cannot_write(output->name, errno, err);
+    free(output->temporary);
+    output->temporary = NULL;
+    return DT_OK;
+}
+
+void dt_output_free(dt_output *output)
+{
+    if (!output)
+        return;
+    if (output->file)
+        (void)gzclose(output->file);
+    if (output->temporary)
+        (void)unlink(output->temporary);
+    free(output->temporary);
+    free(output->target);
+    free(output->name);
+    free(output);
+}

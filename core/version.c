@@ -1,0 +1,6 @@
+#include "dovetail.h"
+
+const char *dt_version(void)
+{
+    return DT_VERSION;
+}

@@ -1,0 +1,103 @@
+/* dovetail: an overlap scheduler and runtime estimator for distributed GPU training.
+ *
+ * Load a graph, cost its nodes with dt_estimate(), then order them with dt_schedule().
+ *
+ * No function prints, exits or keeps global state. A function that fails returns a status, fills
+ * `err` (which may be NULL) and leaves its outputs alone. Every _free function accepts NULL.
+ * Handles other than dt_options never change once made, so threads may share them. */
+#ifndef DOVETAIL_H
+#define DOVETAIL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define DT_VERSION "0.1.0"
+#define DT_API __attribute__((visibility("default")))
+
+typedef enum {
+    DT_OK,
+    DT_ERR_INPUT,      /* a malformed file, order or option */
+    DT_ERR_IO,         /* a file could not be read or written */
+    DT_ERR_NOMEM,      /* this process ran out of memory */
+    DT_ERR_INFEASIBLE, /* the memory limit was not met */
+    DT_ERR_INTERNAL    /* the validator rejected dovetail's own result: please report it */
+} dt_status;
+
+typedef struct {
+    dt_status status;
+    const char *file; /* where dovetail detected it, for bug reports */
+    int line;
+    char message[2048]; /* what went wrong, in the user's terms */
+} dt_error;
+
+typedef struct dt_options dt_options;
+typedef struct dt_graph dt_graph;
+typedef struct dt_costs dt_costs;
+typedef struct dt_plan dt_plan;
+
+/* The version of the library that was loaded, which may be newer than DT_VERSION. */
+DT_API const char *dt_version(void);
+
+/* Options have the names and values of the command's flags: "costs", "device", "network",
+ * "memory-limit" and "effort". Values are copied. Where a function takes options, NULL stands for
+ * the defaults. */
+DT_API dt_status dt_options_new(dt_options **out, dt_error *err);
+DT_API dt_status dt_options_set(dt_options *options, const char *name, const char *value,
+                                dt_error *err);
+DT_API void dt_options_free(dt_options *options);
+
+/* Reads a graph, or the graph inside a plan, gzipped or not. Nodes are numbered from 0 in the
+ * file's order, inputs included. A name lives as long as its graph; it is NULL past the end. */
+DT_API dt_status dt_graph_load(const char *path, dt_graph **out, dt_error *err);
+DT_API size_t dt_graph_node_count(const dt_graph *graph);
+DT_API const char *dt_graph_node_name(const dt_graph *graph, size_t node);
+DT_API void dt_graph_free(dt_graph *graph);
+
+/* Costs every node. Reads the options "costs", "device" and "network". */
+DT_API dt_status dt_estimate(const dt_graph *graph, const dt_options *options, dt_costs **out,
+                             dt_error *err);
+/* Returns -1 past the last node. */
+DT_API int64_t dt_costs_node_ns(const dt_costs *costs, size_t node);
+DT_API void dt_costs_free(dt_costs *costs);
+
+/* Finds a fast order within the memory limit. Reads the options "memory-limit" and "effort".
+ * Equal arguments give equal plans on every machine. If no order is found that fits, returns
+ * DT_ERR_INFEASIBLE, and the message gives the smallest peak found and its largest tensors.
+ * The plan borrows `graph` and `costs`: free it first. */
+DT_API dt_status dt_schedule(const dt_graph *graph, const dt_costs *costs,
+                             const dt_options *options, dt_plan **out, dt_error *err);
+
+/* Validates and scores any order of node numbers; inputs may be left out. Memory is unlimited
+ * unless the option "memory-limit" is set. The plan borrows `graph` and `costs`. */
+DT_API dt_status dt_check(const dt_graph *graph, const dt_costs *costs, const dt_options *options,
+                          const uint32_t *order, size_t length, dt_plan **out, dt_error *err);
+
+/* All times are simulated. */
+typedef enum {
+    DT_STEP_NS,
+    DT_EXPOSED_NS, /* the step less all compute */
+    DT_PEAK_BYTES,
+    DT_LOWER_BOUND_NS,     /* no valid order is faster */
+    DT_MEMORY_LIMIT_BYTES, /* INT64_MAX when there is none */
+    DT_ORIGINAL_STEP_NS,   /* of the graph's own order, as are the next two */
+    DT_ORIGINAL_EXPOSED_NS,
+    DT_ORIGINAL_PEAK_BYTES
+} dt_figure;
+
+/* Returns -1 for a figure that this version does not know. */
+DT_API int64_t dt_plan_figure(const dt_plan *plan, dt_figure figure);
+/* The node numbers in the order to issue them, without inputs. The plan owns the array. */
+DT_API const uint32_t *dt_plan_order(const dt_plan *plan, size_t *length);
+/* Writes a plan file, gzipped if `path` ends in ".gz". On failure an existing file is intact. */
+DT_API dt_status dt_plan_save(const dt_plan *plan, const char *path, dt_error *err);
+DT_API void dt_plan_free(dt_plan *plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
