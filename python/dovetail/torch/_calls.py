@@ -1,0 +1,235 @@
+"""Reads one call in an FX graph: its operator's name, its arguments and its effects."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
+
+from ._errors import refusal
+from ._values import leaves, nodes_in, tensors_of, value_of
+
+_NOT_ATEN = "it is not an ATen-level call; trace the program with make_fx or AOTAutograd first"
+_HIDDEN_WAIT = (
+    "the graph does not show when it ends, so no reordering would be safe; "
+    "use torch.distributed._functional_collectives"
+)
+_POINT_TO_POINT = "sends and receives are not supported; export each pipeline stage without them"
+_OWN_STREAMS = "graphs that manage their own streams or memory pools are not supported"
+
+_REFUSED = {
+    "c10d": _HIDDEN_WAIT,
+    "c10d_functional": _HIDDEN_WAIT,
+    "streams": _OWN_STREAMS,
+    "mempool": _OWN_STREAMS,
+    "c10d::send": _POINT_TO_POINT,
+    "c10d::recv_": _POINT_TO_POINT,
+    "c10d::recv_any_source_": _POINT_TO_POINT,
+    "_c10d_functional::isend": _POINT_TO_POINT,
+    "_c10d_functional::irecv": _POINT_TO_POINT,
+    "_c10d_functional::batch_p2p_ops": _POINT_TO_POINT,
+}
+
+_WAIT = "_c10d_functional::wait_tensor"
+_ASYNCHRONOUS_NAMESPACES = {"_c10d_functional", "_c10d_functional_autograd"}
+_SCALAR_MODULES = {"_operator", "operator", "math", "builtins"}
+
+# These return nothing, yet hide no effect that a collective could depend on.
+_CHECKS = {
+    "aten::_assert_async",
+    "aten::_assert_scalar",
+    "aten::_assert_tensor_metadata",
+    "aten::_linalg_check_errors",
+    "aten::sym_constrain_range",
+    "aten::sym_constrain_range_for_size",
+    "profiler::_record_function_exit",
+}
+
+_SIZE_QUERIES = {"aten::sym_size", "aten::sym_stride", "aten::sym_numel"}
+
+# The schemas of these leave out that they alias, or write, their first argument.
+_UNDECLARED_VIEWS = {
+    _WAIT,
+    "_c10d_functional::_wrap_tensor_autograd",
+    "aten::_unsafe_view",
+    "aten::unsafe_split",
+    "aten::unsafe_split_with_sizes",
+}
+_UNDECLARED_WRITES = {"inductor::accumulate_grad_", "inductor::resize_storage_bytes_"}
+
+# Higher-order operators that run code which the graph does not show.
+_OPAQUE = {"call_torchbind", "invoke_leaf_function", "print", "with_effects"}
+
+
+@dataclass
+class Call:
+    """What the exporter knows about a node. The defaults describe a pure function."""
+
+    op: str
+    arguments: dict[str, Any] = field(default_factory=dict)  # by schema name
+    group: Any = None  # the process group of an asynchronous collective, or its name
+    views: list[list[Node]] = field(default_factory=list)  # what each declared result aliases
+    may_copy: bool = False  # whether `views` holds for some strides only, as with reshape
+    writes: list[Node] = field(default_factory=list)
+    changes_layout: bool = False  # `writes` changes sizes, strides or the storage itself
+    reads_layout_only: bool = False
+    waits: bool = False
+    random: bool = False
+    pinned: bool = False  # may block on other ranks, so no collective may cross it
+    returns_nothing: bool = False
+
+
+def read_call(node: Node) -> Call:
+    """Describe a node that is no input, or raise ValueError if it cannot be exported."""
+    target = node.target
+    if node.op != "call_function":
+        raise refusal(node, _NOT_ATEN)
+    if isinstance(target, OpOverloadPacket):
+        target = _resolve_overload(node)
+    if isinstance(target, OpOverload):
+        return _read_operator(node, target)
+    if isinstance(target, HigherOrderOperator):
+        return _read_higher_order(node)
+    if target is operator.getitem and isinstance(value_of(node.args[0]), (list, tuple, dict)):
+        return Call("getitem")
+    if getattr(target, "_inductor_lowering_function", False):  # a fusion that Inductor matched
+        return Call(f"inductor.{target.__name__}.default")
+    if _is_scalar_arithmetic(node):
+        return Call(f"scalar.{target.__name__}")
+    raise refusal(node, _NOT_ATEN)
+
+
+def _resolve_overload(node: Node) -> OpOverload:
+    """Graph passes may insert `aten.mm` where tracing records `aten.mm.default`."""
+    packet = node.target
+    overloads = packet.overloads()
+    if len(overloads) == 1:
+        return getattr(packet, overloads[0])
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    try:
+        overload = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    except RuntimeError:
+        raise refusal(node, "its arguments match none of the operator's overloads") from None
+    return getattr(packet, overload)
+
+
+def _is_scalar_arithmetic(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    if getattr(node.target, "__module__", None) in _SCALAR_MODULES:
+        known = name != "setitem"
+    else:
+        known = name.lstrip("_").startswith("sym_")
+    return known and not any(map(tensors_of, (node, *node.all_input_nodes)))
+
+
+def _read_operator(node: Node, op: OpOverload) -> Call:
+    schema = op._schema
+    reason = _REFUSED.get(schema.name) or _REFUSED.get(op.namespace)
+    if reason:
+        raise refusal(node, reason)
+    if schema.returns and "val" not in node.meta:
+        raise refusal(node, "it has no meta['val']; run FakeTensorProp on the graph first")
+
+    names = [argument.name for argument in schema.arguments]
+    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    call = Call(str(op), {name: given[name] for name in names if name in given})
+    call.views = _declared_views(schema, given)
+    call.may_copy = not schema.is_mutable and _is_composite(op)
+    call.writes = nodes_in([given.get(name) for name in _written_arguments(schema, given)])
+    call.changes_layout = torch.Tag.inplace_view in op.tags
+    call.reads_layout_only = schema.name in _SIZE_QUERIES
+    call.waits = schema.name == _WAIT
+    call.random = _draws_random_numbers(op, given)
+    call.returns_nothing = not schema.returns and schema.name not in _CHECKS
+    if op.namespace in _ASYNCHRONOUS_NAMESPACES:
+        call.group = value_of(given.get("group_name"))
+    else:
+        call.pinned = _communicates(op) or (call.returns_nothing and not call.writes)
+    return call
+
+
+def _is_composite(op: OpOverload) -> bool:
+    return op.namespace == "aten" and bool(
+        torch._C._dispatch_has_kernel(op.name())
+        and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    )
+
+
+def _communicates(op: OpOverload) -> bool:
+    return op.namespace in ("c10d", "symm_mem") or any(
+        argument.name == "group_name" for argument in op._schema.arguments
+    )
+
+
+def _declared_views(schema: Any, given: dict[str, Any]) -> list[list[Node]]:
+    if schema.name in _UNDECLARED_VIEWS:
+        return [nodes_in(given[schema.arguments[0].name])]
+    if schema.name == "aten::set_":
+        return [nodes_in(given.get("source"))]
+
+    def aliased_by(result: Any) -> list[Node]:
+        if result.alias_info:
+            labels = result.alias_info.before_set  # empty for a list of views, as from split
+            for argument in schema.arguments:
+                if argument.alias_info and labels <= argument.alias_info.before_set:
+                    return nodes_in(given.get(argument.name))
+        return []
+
+    return [aliased_by(result) for result in schema.returns]
+
+
+def _written_arguments(schema: Any, given: dict[str, Any]) -> list[str]:
+    if schema.name in _UNDECLARED_WRITES:
+        return [schema.arguments[0].name]
+    names = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    # Most batch norm schemas do not admit to updating the statistics.
+    training = given.get("training") or given.get("use_input_stats")
+    if training and "running_mean" in given and not schema.name.endswith("_functional"):
+        names += ["running_mean", "running_var"]
+    return names
+
+
+def _draws_random_numbers(op: OpOverload, given: dict[str, Any]) -> bool:
+    for argument in op._schema.arguments:
+        # Attention is tagged as random even when it has no dropout.
+        if argument.name == "dropout_p" and op.namespace == "aten":
+            rate = given.get("dropout_p", argument.default_value)
+            if isinstance(rate, (int, float)) and rate == 0:
+                return False
+    return torch.Tag.nondeterministic_seeded in op.tags or given.get("generator") is not None
+
+
+def _read_higher_order(node: Node) -> Call:
+    """One node stands for the whole body, and takes on the effects of everything in it."""
+    name = node.target.name()
+    call = Call(f"higher_order.{name}", pinned=name in _OPAQUE)
+    writes = name == "triton_kernel_wrapper_mutation"
+    call.returns_nothing = all(leaf is None for leaf in leaves(value_of(node)))
+    if call.returns_nothing and not writes:
+        call.pinned = True
+    for argument in leaves((node.args, node.kwargs)):
+        if isinstance(argument, OpOverload):  # as in auto_functionalized(op, ...)
+            call.random |= torch.Tag.nondeterministic_seeded in argument.tags
+            call.pinned |= _communicates(argument)
+    for inner in _body(node):
+        call.random |= inner.random
+        call.waits |= inner.waits
+        call.pinned |= inner.pinned or inner.group is not None
+        writes |= bool(inner.writes)
+    if writes:
+        call.writes = node.all_input_nodes
+    return call
+
+
+def _body(node: Node) -> Iterator[Call]:
+    for argument in node.all_input_nodes:
+        module = value_of(argument)
+        if isinstance(module, GraphModule):
+            for inner in module.graph.nodes:
+                if isinstance(inner.target, (OpOverload, HigherOrderOperator)):
+                    yield read_call(inner)

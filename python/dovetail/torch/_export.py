@@ -1,0 +1,208 @@
+"""Puts the pieces of an FX graph together as a dovetail graph."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch.fx import Graph, GraphModule, Node
+
+from .._graph_file import GraphFile, Record
+from ._calls import Call, read_call
+from ._errors import refusal
+from ._groups import describe_groups
+from ._ordering import after_edges
+from ._storages import Result, Storages
+from ._values import Values, has_guessed_shape, nodes_in, tensors_of, value_of
+
+_DEFAULT_UNKNOWN_SIZE = 1024
+_INPUT_KINDS = ("placeholder", "get_attr")
+
+
+def export(
+    graph: GraphModule | Graph,
+    path: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    ranks_per_host: int = 8,
+    keep: Iterable[str] | None = None,
+    unknown_size: int | None = None,
+) -> None:
+    """Write an ATen-level FX graph as a dovetail graph file, with the same node names.
+
+    The graph is not changed, nothing is communicated and no guard is added.
+
+    Args:
+        graph: From make_fx, AOTAutograd or an Inductor pass. Its process groups, real or fake,
+            must still exist.
+        path: Replaced in one step; gzipped if it ends in ".gz".
+        name: The graph's name in reports. By default the file's name without ".json" and ".gz".
+        ranks_per_host: Ranks 0 to ranks_per_host - 1 share the first machine, and so on.
+        keep: Names of the placeholders whose memory the graph may not free. By default all of
+            them, or only `primals_*` in a graph that takes `tangents_*`. Module attributes and
+            inputs that the graph writes to are always kept.
+        unknown_size: What to assume for a size that depends on data, within the bounds that
+            the program states. If such a size occurs and this is None: 1024, with a warning.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range, or a node cannot be exported.
+        OSError: The file cannot be written. Any earlier file at `path` is left as it was.
+    """
+    if isinstance(graph, GraphModule):
+        graph = graph.graph
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"expected a torch.fx.GraphModule or Graph, not {type(graph).__name__}; "
+            "trace the program with make_fx first"
+        )
+    target = Path(path)
+    if name is None:
+        name = target.name.removesuffix(".gz").removesuffix(".json")
+    elif not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    _require_count("ranks_per_host", ranks_per_host, least=1)
+    assumed_size = _DEFAULT_UNKNOWN_SIZE if unknown_size is None else unknown_size
+    _require_count("unknown_size", assumed_size, least=0)
+
+    exporter = _Exporter(graph, _kept_placeholders(graph, keep), Values(assumed_size))
+    contents = exporter.contents(name, ranks_per_host)
+    if unknown_size is None:
+        _warn_of_guessed_shapes(graph)
+    contents.write(target)
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def _kept_placeholders(graph: Graph, keep: Iterable[str] | None) -> set[str]:
+    names = {node.name for node in graph.nodes if node.op == "placeholder"}
+    if keep is None:
+        # Only a backward graph owns its inputs: the saved activations and incoming gradients.
+        if any(name.startswith("tangents_") for name in names):
+            return {name for name in names if name.startswith("primals_")}
+        return names
+    if isinstance(keep, str):
+        raise TypeError(f"keep must be a list of names, such as [{keep!r}]")
+    chosen = list(keep)
+    for name in chosen:
+        if name not in names:
+            raise ValueError(f"keep names {name!r}, which is not a placeholder of the graph")
+    return set(chosen)
+
+
+def _warn_of_guessed_shapes(graph: Graph) -> None:
+    for node in graph.nodes:
+        if any(map(has_guessed_shape, tensors_of(node))):
+            warnings.warn(
+                f"the shape of node '{node.name}' depends on data; assuming "
+                f"{_DEFAULT_UNKNOWN_SIZE} for each such size (set unknown_size to choose)",
+                stacklevel=3,
+            )
+            return
+
+
+class _Exporter:
+    """Analyses a graph on construction, then describes it node by node."""
+
+    def __init__(self, graph: Graph, keep: set[str], values: Values) -> None:
+        self._nodes = [node for node in graph.nodes if node.op != "output"]
+        self._outputs = nodes_in([node.args for node in graph.nodes if node.op == "output"])
+        self._keep = keep
+        self._values = values
+        self._calls: dict[Node, Call] = {}
+        self._storages = Storages()
+        for node in self._nodes:
+            if node.op in _INPUT_KINDS:
+                _require_traced_input(node)
+                self._storages.add_input(node)
+            else:
+                self._calls[node] = read_call(node)
+                self._storages.add_call(node, self._calls[node])
+        self._written = {
+            storage.region
+            for call in self._calls.values()
+            for written in call.writes
+            for storage in self._storages.held_by(written)
+        }
+        self._on_accelerator = any(
+            not tensor.is_cpu for node in self._nodes for tensor in tensors_of(node)
+        )
+
+    def contents(self, name: str, ranks_per_host: int) -> GraphFile:
+        groups, group_names = describe_groups(self._calls, ranks_per_host)
+        after = after_edges(self._calls, self._storages)
+        nodes = [
+            self._call(node, after[node], group_names.get(node))
+            if node in self._calls
+            else self._input(node)
+            for node in self._nodes
+        ]
+        return GraphFile(name, groups, nodes, list(dict.fromkeys(_names(self._outputs))))
+
+    def _input(self, node: Node) -> Record:
+        record: Record = {"name": node.name, "op": "input", "outputs": self._results(node)}
+        regions = {storage.region for storage in self._storages.held_by(node)}
+        if regions and (
+            node.op == "get_attr" or node.name in self._keep or regions & self._written
+        ):
+            record["keep"] = True
+        return record
+
+    def _call(self, node: Node, after: list[Node], group: str | None) -> Record:
+        call = self._calls[node]
+        # Keyword arguments may come in any order; the file lists inputs as the schema does.
+        inputs = nodes_in(list(call.arguments.values()) or (node.args, node.kwargs))
+        record = {
+            "name": node.name,
+            "op": call.op,
+            "inputs": _names(inputs),
+            "after": _names(after),
+            "outputs": [] if call.returns_nothing else self._results(node),
+            "attrs": self._attrs(node, call),
+            "group": group,
+        }
+        return {key: value for key, value in record.items() if value}
+
+    def _attrs(self, node: Node, call: Call) -> Record:
+        if call.op == "getitem":
+            return {"index": self._storages.item_position(node)}
+        attrs = {name: self._values.attribute(value) for name, value in call.arguments.items()}
+        attrs.pop("group_name", None)
+        return {name: value for name, value in attrs.items() if value is not None}
+
+    def _results(self, node: Node) -> list[Record | None]:
+        # An empty list would read as an operator with hidden effects.
+        return [self._result(node, result) for result in self._storages.results(node)] or [None]
+
+    def _result(self, node: Node, result: Result) -> Record | None:
+        tensor, storage = result.tensor, result.storage
+        if tensor is None or storage is None:
+            return None
+        record = self._values.tensor(tensor)
+        if storage.node is not node:
+            record["view_of"] = storage.label
+            return record
+        on_host = self._on_accelerator and tensor.is_cpu
+        size_bytes = 0 if on_host else self._values.storage_bytes(tensor)
+        if size_bytes != self._values.dense_bytes(tensor):
+            record["bytes"] = size_bytes
+        return record
+
+
+def _require_traced_input(node: Node) -> None:
+    if not node.users or "val" in node.meta or value_of(node) is not None:
+        return
+    if node.op == "get_attr":
+        raise refusal(node, "the attribute is out of reach; export the GraphModule that owns it")
+    raise refusal(node, "it has no meta['val']; trace the program with make_fx or AOTAutograd")
+
+
+def _names(nodes: Iterable[Node]) -> list[str]:
+    return [node.name for node in nodes]

@@ -1,0 +1,131 @@
+"""Turns traced values into plain numbers, without adding guards to the traced program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._graph_file import Record
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """The items of nested lists, tuples and dicts, in order."""
+    if isinstance(tree, (list, tuple, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def nodes_in(tree: Any) -> list[Node]:
+    """The nodes among some arguments, in order and with repeats."""
+    found: list[Node] = []
+    torch.fx.map_arg(tree, found.append)
+    return found
+
+
+def value_of(argument: Any) -> Any:
+    """What a node held when it was traced; any other argument is its own value."""
+    if not isinstance(argument, Node):
+        return argument
+    if argument.op == "get_attr" and argument.meta.get("val") is None:
+        value = argument.graph.owning_module
+        for part in argument.target.split("."):
+            value = getattr(value, part, None)
+        return value
+    return argument.meta.get("val")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
+class Values:
+    """Describes tensors and arguments, reading each symbolic size as its example value."""
+
+    def __init__(self, unknown_size: int) -> None:
+        self._unknown_size = unknown_size
+        self._hints: dict[Any, int] = {}
+
+    def integer(self, size: int | torch.SymInt) -> int:
+        if not isinstance(size, torch.SymInt):
+            return size
+        symbol = size.node  # int(size) would specialise the program to this one size
+        if symbol.hint is not None:
+            return int(symbol.hint)
+        key = (symbol.shape_env, symbol.expr)
+        if key not in self._hints:
+            self._hints[key] = symbol.shape_env.optimization_hint(symbol.expr, self._unknown_size)
+        return self._hints[key]
+
+    def tensor(self, tensor: torch.Tensor) -> Record:
+        """The dtype, the shape and, unless they are contiguous, the strides."""
+        shape = self._extents(tensor.shape)
+        stride = self._extents(tensor.stride())
+        record: Record = {"dtype": _short_name(tensor.dtype), "shape": shape}
+        if not _is_contiguous(shape, stride):
+            record["stride"] = stride
+        return record
+
+    def dense_bytes(self, tensor: torch.Tensor) -> int:
+        return math.prod(self._extents(tensor.shape)) * int(tensor.dtype.itemsize)
+
+    def storage_bytes(self, tensor: torch.Tensor) -> int:
+        return max(0, self.integer(tensor.untyped_storage().nbytes()))
+
+    def attribute(self, argument: Any) -> Any:
+        """An argument as a JSON value, or None for tensors and what has no such form."""
+        value = value_of(argument)
+        if isinstance(value, torch.SymInt):
+            return self.integer(value)
+        if isinstance(value, _SYMBOLIC):
+            value = value.node.hint
+        if isinstance(value, float) and not math.isfinite(value):
+            return str(value)  # JSON has no token for inf, -inf or nan
+        if isinstance(value, (bool, int, float, str)):
+            return value
+        if isinstance(value, (complex, *_ENUMS)):
+            return _short_name(value)
+        if isinstance(value, torch.device):
+            return value.type  # the index would make the ranks' files differ
+        if isinstance(value, (list, tuple)):
+            items = [self.attribute(item) for item in value]
+            return None if None in items else items
+        return None
+
+    def _extents(self, sizes: Sequence[int | torch.SymInt]) -> list[int]:
+        # A difference of two guessed sizes can come out negative.
+        return [max(0, self.integer(size)) for size in sizes]
+
+
+def has_guessed_shape(tensor: torch.Tensor) -> bool:
+    """Whether a size depends on data and the program gave no hint for it."""
+    for size in tensor.shape:
+        if isinstance(size, torch.SymInt) and size.node.hint is None:
+            env = size.node.shape_env
+            for symbol in size.node.expr.free_symbols:
+                if symbol not in env.backed_var_to_val and symbol not in env.var_to_hint_override:
+                    return True
+    return False
+
+
+def _short_name(value: object) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def _is_contiguous(shape: list[int], stride: list[int]) -> bool:
+    if 0 in shape:
+        return True
+    expected = 1
+    for size, step in zip(reversed(shape), reversed(stride), strict=True):
+        if size != 1 and step != expected:
+            return False
+        expected *= size
+    return True
