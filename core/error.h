@@ -9,7 +9,7 @@
 
 /* Evaluates to `status`, in a way that static analysis can follow. */
 #define DT_FAIL(err, status, ...)                                                                  \
-    (dt_error_set((err), (status), __FILE__, __LINE__, __VA_ARGS__), (status))
+    (dt_error_set((err), (status), __FILE__, __LINE__, __VA_ARGS__), (dt_status)(status))
 #define DT_BAD_INPUT(err, ...) DT_FAIL((err), DT_ERR_INPUT, __VA_ARGS__)
 #define DT_NO_MEMORY(err) DT_FAIL((err), DT_ERR_NOMEM, "out of memory")
 
