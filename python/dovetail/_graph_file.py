@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import io
 import json
@@ -34,7 +35,8 @@ class GraphFile:
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from None
         finally:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
     def _text(self) -> str:
         nodes = ",\n".join(map(_json, self.nodes))

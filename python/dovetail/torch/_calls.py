@@ -15,6 +15,7 @@ from ._errors import refusal
 from ._values import leaves, nodes_in, tensors_of, value_of
 
 _NOT_ATEN = "it is not an ATen-level call; trace the program with make_fx or AOTAutograd first"
+_NO_VALUE = "it has no meta['val']; run FakeTensorProp on the graph first"
 _HIDDEN_WAIT = (
     "the graph does not show when it ends, so no reordering would be safe; "
     "use torch.distributed._functional_collectives"
@@ -52,6 +53,16 @@ _CHECKS = {
 
 _SIZE_QUERIES = {"aten::sym_size", "aten::sym_stride", "aten::sym_numel"}
 
+_TRANSFERS = {
+    "aten::_local_scalar_dense",
+    "aten::_to_copy",
+    "aten::copy",
+    "aten::copy_",
+    "aten::item",
+    "aten::to",
+    "prims::device_put",
+}
+
 # The schemas of these leave out that they alias, or write, their first argument.
 _UNDECLARED_VIEWS = {
     _WAIT,
@@ -79,6 +90,7 @@ class Call:
     changes_layout: bool = False  # `writes` changes sizes, strides or the storage itself
     reads_layout_only: bool = False
     waits: bool = False
+    downloads: bool = False  # brings data from the accelerator to the host
     random: bool = False
     pinned: bool = False  # may block on other ranks, so no collective may cross it
     returns_nothing: bool = False
@@ -133,7 +145,7 @@ def _read_operator(node: Node, op: OpOverload) -> Call:
     if reason:
         raise refusal(node, reason)
     if schema.returns and "val" not in node.meta:
-        raise refusal(node, "it has no meta['val']; run FakeTensorProp on the graph first")
+        raise refusal(node, _NO_VALUE)
 
     names = [argument.name for argument in schema.arguments]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
@@ -144,6 +156,7 @@ def _read_operator(node: Node, op: OpOverload) -> Call:
     call.changes_layout = torch.Tag.inplace_view in op.tags
     call.reads_layout_only = schema.name in _SIZE_QUERIES
     call.waits = schema.name == _WAIT
+    call.downloads = _downloads(node, schema)
     call.random = _draws_random_numbers(op, given)
     call.returns_nothing = not schema.returns and schema.name not in _CHECKS
     if op.namespace in _ASYNCHRONOUS_NAMESPACES:
@@ -158,6 +171,12 @@ def _is_composite(op: OpOverload) -> bool:
         torch._C._dispatch_has_kernel(op.name())
         and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     )
+
+
+def _downloads(node: Node, schema: Any) -> bool:
+    if schema.name not in _TRANSFERS or not all(tensor.is_cpu for tensor in tensors_of(node)):
+        return False
+    return any(not t.is_cpu for source in node.all_input_nodes for t in tensors_of(source))
 
 
 def _communicates(op: OpOverload) -> bool:
@@ -210,6 +229,8 @@ def _read_higher_order(node: Node) -> Call:
     call = Call(f"higher_order.{name}", pinned=name in _OPAQUE)
     writes = name == "triton_kernel_wrapper_mutation"
     call.returns_nothing = all(leaf is None for leaf in leaves(value_of(node)))
+    if call.returns_nothing and node.users and "val" not in node.meta:
+        raise refusal(node, _NO_VALUE)
     if call.returns_nothing and not writes:
         call.pinned = True
     for argument in leaves((node.args, node.kwargs)):

@@ -65,6 +65,7 @@ class _Memory:
         self._storages = storages
         self._resources: dict[Storage, _Resource] = defaultdict(_Resource)
         self._sources: dict[Storage, set[Storage]] = {}  # what collectives fill each region from
+        self._arriving: set[Storage] = set()  # host memory that non-blocking copies still fill
         self._reshaped = self._regions(
             written for call in calls.values() if call.changes_layout for written in call.writes
         )
@@ -82,6 +83,13 @@ class _Memory:
         if call.group is not None:
             for region in self._regions([node]):
                 self._sources.setdefault(region, set()).update(reads)
+        if call.downloads and call.arguments.get("non_blocking"):
+            self._arriving |= self._regions([node])
+            writes |= self._regions([node])
+        elif call.downloads:
+            # A program may count on a blocking copy to complete the non-blocking ones before it.
+            writes |= self._arriving
+            self._arriving = set()
 
         before: set[Node] = set()
         for region in writes:

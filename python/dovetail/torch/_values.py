@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 
 from .._graph_file import Record
@@ -40,7 +43,22 @@ def value_of(argument: Any) -> Any:
         for part in argument.target.split("."):
             value = getattr(value, part, None)
         return value
-    return argument.meta.get("val")
+    if "val" in argument.meta:
+        return argument.meta["val"]
+    # Activation checkpointing wraps random operators in these two, and records no value.
+    if argument.target is run_and_save_rng_state:
+        items = {user.args[1]: value_of(user) for user in argument.users}
+        return items.get(0), items.get(1)
+    if argument.target is run_with_rng_state:
+        return _retrace(argument)
+    return None
+
+
+def _retrace(node: Node) -> Any:
+    (_, op, *args), kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    # The forward pass made the same call, so any guard that it needs exists already.
+    with detect_fake_mode([args, kwargs]) or FakeTensorMode():
+        return op(*args, **kwargs)
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
