@@ -1,0 +1,68 @@
+import gzip
+import json
+
+import pytest
+
+
+class Exported:
+    """A graph file, with its nodes at hand by name."""
+
+    def __init__(self, path):
+        data = path.read_bytes()
+        self.document = json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)
+        self.nodes = self.document["nodes"]
+
+    def __getitem__(self, name):
+        return {node["name"]: node for node in self.nodes}[name]
+
+    def with_op(self, op):
+        return [node for node in self.nodes if node["op"] == op]
+
+    def output(self, name):
+        (only,) = self[name]["outputs"]
+        return only
+
+    def after(self):
+        return {node["name"]: node["after"] for node in self.nodes if "after" in node}
+
+    def kept(self):
+        return [node["name"] for node in self.nodes if node.get("keep")]
+
+
+@pytest.fixture
+def load():
+    return Exported
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Export a graph and read it back."""
+    import dovetail.torch
+
+    def run(graph, **options):
+        dovetail.torch.export(graph, tmp_path / "graph.json", **options)
+        return Exported(tmp_path / "graph.json")
+
+    return run
+
+
+@pytest.fixture
+def trace(export):
+    """Trace a function with make_fx, export it and read it back."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def run(function, *inputs, mode="fake", **options):
+        return export(make_fx(function, tracing_mode=mode)(*inputs), **options)
+
+    return run
+
+
+@pytest.fixture
+def world():
+    """The name of a fake process group of 16 ranks, in which this is rank 0."""
+    import torch.distributed as dist
+
+    dist.init_process_group("fake", rank=0, world_size=16)
+    yield dist.group.WORLD.group_name
+    if dist.is_initialized():
+        dist.destroy_process_group()
