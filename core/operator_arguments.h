@@ -4,6 +4,8 @@
 
 #include "core/graph.h"
 
+#include <string.h>
+
 /* Walks the tensors among a node's inputs, in order. Start with the first two fields set. */
 typedef struct {
     const dt_graph *graph;
@@ -48,6 +50,11 @@ static inline const dt_tensor *dt_node_result(const dt_node *node)
 static inline bool dt_tensor_is_on_host(const dt_graph *graph, const dt_tensor *tensor)
 {
     return tensor->storage != DT_NONE && graph->storages[tensor->storage].is_on_host;
+}
+
+static inline bool dt_tensor_is_mask(const dt_tensor *tensor)
+{
+    return tensor->dtype->item_bytes == 1 && strcmp(tensor->dtype->name, "bool") == 0;
 }
 
 static inline bool dt_node_flag(const dt_node *node, const char *name)

@@ -38,7 +38,7 @@ static bool indexes_by_mask(const dt_graph *graph, const dt_node *node, const dt
     if (op->rule != DT_RULE_GATHER && op->rule != DT_RULE_PUT)
         return false;
     const dt_tensor *index = dt_node_operand(graph, node, 1);
-    if (!index || index->dtype->item_bytes != 1 || strcmp(index->dtype->name, "bool") != 0)
+    if (!index || !dt_tensor_is_mask(index))
         return false;
     if (op->rule == DT_RULE_GATHER)
         return strcmp(op->name, "index") == 0;

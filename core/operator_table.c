@@ -23,8 +23,8 @@
 #define MATMUL(op, at)     ROW(op, MATMUL, MATMUL, .first = (at))
 #define FORWARD(op, how)   ROW(op, ATTENTION, how, .first = 0)
 #define BACKWARD(op, how)  ROW(op, ATTENTION, how, .first = 1, .is_backward = true)
-#define LISTS(op, flops, share, ...) \
-    ROW(op, ELEMENTWISE, LISTS, FLOPS(flops), .rewritten = (share), __VA_ARGS__)
+#define LISTS(op, taken, written, ...) \
+    ROW(op, ELEMENTWISE, LISTS, .lists = (taken), .written_lists = (written), __VA_ARGS__)
 #define MOVE(op, how)      ROW(op, COLLECTIVE, COLLECTIVE, .pattern = DT_##how)
 #define MOVE_INTO(op, how) \
     ROW(op, COLLECTIVE, COLLECTIVE, .pattern = DT_##how, .takes_results = true)
@@ -161,19 +161,16 @@ static const dt_operator elementwise_rows[] = {
     MAP("grid_sampler*", 16),
 
     /* In place, these return nothing, so the row says how many of their lists they write. */
-    LISTS("_foreach_addc*", 3, 1.0F / 3, .overload = NULL),
-    LISTS("_foreach_lerp", 3, 1.0F / 3, .overload = "List"),
-    LISTS("_foreach_lerp", 3, 1.0F / 2, .overload = NULL),
-    LISTS("_foreach_copy", 0, 1.0F / 2, .unread = 1),
-    LISTS("_foreach_zero", 0, 1, .unread = 1),
-    ROW("_foreach_norm", REDUCTION, LISTS, FLOPS(2)),
-    ROW("_foreach_max", REDUCTION, LISTS, FLOPS(1)),
-    LISTS("_foreach_*", 1, 1.0F / 2, .overload = "List"),
-    LISTS("_foreach_*", 1, 1, .overload = NULL),
-    LISTS("_amp_foreach_non_finite_check_and_unscale", 2, 1, .overload = NULL),
-    LISTS("_fused_adam*", 16, 3.0F / 4, .overload = NULL),
-    LISTS("_fused_adagrad", 9, 2.0F / 3, .overload = NULL),
-    LISTS("_fused_sgd", 4, 2.0F / 3, .overload = NULL),
+    LISTS("_foreach_addc*", 3, 1, FLOPS(3)),
+    LISTS("_foreach_lerp", 3, 1, FLOPS(3), .overload = "List"),
+    LISTS("_foreach_lerp", 2, 1, FLOPS(3)),
+    LISTS("_foreach_copy", 2, 1, .unread = 1), LISTS("_foreach_zero", 1, 1, .unread = 1),
+    ROW("_foreach_norm", REDUCTION, LISTS, .lists = 1, FLOPS(2)),
+    ROW("_foreach_max", REDUCTION, LISTS, .lists = 1, FLOPS(1)),
+    LISTS("_foreach_*", 2, 1, FLOPS(1), .overload = "List"), LISTS("_foreach_*", 1, 1, FLOPS(1)),
+    LISTS("_amp_foreach_non_finite_check_and_unscale", 1, 1, FLOPS(2)),
+    LISTS("_fused_adam*", 4, 3, FLOPS(16)), LISTS("_fused_adagrad", 3, 2, FLOPS(9)),
+    LISTS("_fused_sgd", 3, 2, FLOPS(4)),
     MAP("_amp_update_scale", 2),
 };
 
@@ -265,7 +262,7 @@ static const dt_operator flash_attn_rows[] = {
 
 static const dt_operator inductor_rows[] = {
     FREE("resize_storage_bytes", ALLOCATE), VIEW("_reinterpret_tensor"), VIEW("_alloc_from_pool"),
-    LISTS("accumulate_grad", 1, 1.0F / 2, .overload = NULL),
+    LISTS("accumulate_grad", 2, 1, FLOPS(1)),
 };
 
 static const dt_operator functional_rows[] = {

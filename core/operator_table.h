@@ -47,8 +47,8 @@ struct dt_operator {
     dt_op_kind kind;
     dt_rule rule;
     dt_pattern pattern;
-    float flops_per_element;
-    float rewritten;    /* of the bytes read, the share written back if no result is listed */
+    uint8_t flops_per_element;
+    uint8_t lists, written_lists; /* of equal length: how many it takes, and changes in place */
     uint8_t first;      /* position among the tensor inputs of the first factor, or the query */
     uint8_t unread;     /* bit k: tensor input k is overwritten, or lends only its shape */
     uint8_t passes;     /* over the data, each a kernel; 0 stands for 1 */

@@ -1,0 +1,46 @@
+/* The work that a node does, whatever device runs it. Each node counts as a kernel of its own:
+ * fusion and caches are left out. Counts are doubles, because flops outgrow 64-bit integers. */
+#ifndef DT_CORE_WORK_H
+#define DT_CORE_WORK_H
+
+#include "core/graph.h"
+#include "core/operator_table.h"
+
+/* `batch` products of m x k by k x n. Sizes are means where groups differ. */
+typedef struct {
+    double batch, m, n, k;
+} dt_product;
+
+typedef struct {
+    double heads; /* query heads, over the whole batch */
+    double queries, keys;
+    double pairs;    /* of a query and a key that the mask lets through, in one head */
+    double features; /* per head: the mean of the query's and the value's */
+    double key_value_bytes;
+    bool is_backward;
+} dt_attention;
+
+typedef struct {
+    /* What it is costed as. A view that allocates is a copy, and a node that does not fit its
+     * row is unknown. Any node with a group is a collective. */
+    dt_op_kind kind;
+    double flops;
+    double bytes;          /* read plus written; a collective's whole buffer; a transfer's size */
+    const dt_dtype *dtype; /* of its arithmetic; NULL if it has no tensor */
+    int kernels;           /* each passes over all the bytes; 0 if nothing runs on the device */
+    dt_host_sync sync;
+    bool is_transfer; /* between host and device */
+    bool is_on_host;  /* the host's processor does the work */
+    bool is_unknown;  /* counted by its bytes alone */
+    union {
+        dt_product product; /* matmul and convolution */
+        dt_attention attention;
+        dt_pattern pattern;
+        double row_elements; /* normalization: the last dimension */
+    };
+} dt_work;
+
+/* Never fails: every count is finite and not negative, whatever the node holds. */
+dt_work dt_node_work(const dt_graph *graph, uint32_t node);
+
+#endif

@@ -1,0 +1,39 @@
+/* The estimation log: one node's cost and the reasons for it, worked out on demand. */
+#ifndef DT_ESTIMATOR_ESTIMATOR_H
+#define DT_ESTIMATOR_ESTIMATOR_H
+
+#include "core/options.h"
+#include "estimator/model.h"
+
+/* A plain value, with nothing to free. */
+typedef struct {
+    dt_cost_source source;
+    dt_device device;
+    dt_network network;
+} dt_estimator;
+
+/* Reads the options "costs", "device" and "network". `options` may be NULL. */
+dt_status dt_estimator_init(const dt_options *options, dt_estimator *out, dt_error *err);
+
+typedef enum {
+    DT_ORIGIN_GIVEN,
+    DT_ORIGIN_MODELLED, /* as is an input's cost, which is always 0 */
+    DT_ORIGIN_MISSING   /* no "cost_us" under DT_COSTS_GIVEN */
+} dt_origin;
+
+typedef struct {
+    const char *kind; /* what it was counted as, such as "matmul" */
+    double flops, bytes;
+    dt_limiter limiter; /* DT_LIMITER_NONE unless the cost is modelled */
+    int64_t cost_ns;    /* as dt_estimate() gives it; above DT_MAX_TOTAL_NS where that fails */
+    dt_origin origin;
+    bool is_unknown; /* counted by its bytes alone */
+} dt_explanation;
+
+dt_explanation dt_estimator_explain(const dt_estimator *estimator, const dt_graph *graph,
+                                    uint32_t node);
+
+const char *dt_limiter_name(dt_limiter limiter);
+const char *dt_origin_name(dt_origin origin);
+
+#endif

@@ -1,0 +1,64 @@
+/* Devices and networks, built in or read from a file. Both are plain values.
+ * Their public fields have the names and units of the files, which docs/estimator.md describes. */
+#ifndef DT_ESTIMATOR_HARDWARE_H
+#define DT_ESTIMATOR_HARDWARE_H
+
+#include "core/json_write.h"
+
+#define DT_DEVICE_FORMAT "dovetail-device"
+#define DT_NETWORK_FORMAT "dovetail-network"
+enum { DT_HARDWARE_VERSION = 1, DT_HARDWARE_NAME_BYTES = 64 };
+
+typedef struct {
+    char name[DT_HARDWARE_NAME_BYTES];
+    const char *base;    /* the built-in row that it is or starts from; NULL if there is none */
+    const char *aliases; /* separated by ", "; "" for a file's */
+    const char *summary; /* likewise "" */
+} dt_identity;
+
+/* How a device's kernel libraries behave. Files cannot set these, so the model is free to change.
+ */
+typedef struct {
+    double fp32_efficiency;    /* of products that do not run on matrix units */
+    double tile_edge;          /* small tiles reload their factors: see roofline.c */
+    double boost;              /* the time that a short product saves before the clock drops */
+    double attention_setup_us; /* beyond the launch */
+    double softmax_features;   /* the softmax costs as much as this many features per head */
+    double block_setup_keys;   /* starting a block of queries costs as much as this many keys */
+} dt_tuning;
+
+typedef struct {
+    dt_identity id;
+    char network[DT_HARDWARE_NAME_BYTES]; /* the built-in network that it defaults to */
+    double compute_units;
+    double memory_gb_per_s, host_link_gb_per_s;
+    double tflops_4bit, tflops_8bit, tflops_16bit, tflops_tf32, tflops_fp32, tflops_fp64;
+    double memory_efficiency, matmul_efficiency, attention_efficiency;
+    double launch_us, sync_us;
+    bool matmul_tf32;
+    dt_tuning tuning;
+} dt_device;
+
+typedef struct {
+    dt_identity id;
+    double link_gb_per_s, link_efficiency, link_latency_us; /* within a host */
+    double nic_gb_per_s, nics_per_host, nic_latency_us;     /* between hosts */
+    double launch_us;
+    double mesh_devices; /* 0 when the links meet in a switch */
+    bool switch_reduction;
+    double pair_efficiency; /* two ranks cannot fill a switched link; not set by files */
+} dt_network;
+
+/* The built-in rows, in the order to list them; NULL past the last. */
+const dt_device *dt_device_builtin(size_t index);
+const dt_network *dt_network_builtin(size_t index);
+
+/* Takes a built-in's name or alias, or else a file's path. NULL gives the default device. */
+dt_status dt_device_load(const char *name, dt_device *out, dt_error *err);
+dt_status dt_network_load(const char *name, dt_network *out, dt_error *err);
+
+/* Write the members of a file into an object that is open. Loading it gives the same costs. */
+void dt_device_write(dt_writer *writer, const dt_device *device);
+void dt_network_write(dt_writer *writer, const dt_network *network);
+
+#endif
