@@ -44,7 +44,8 @@ static const dt_operator free_rows[] = {
     VIEW("type_as"), VIEW("unbind"), VIEW("unflatten"), VIEW("unfold"), VIEW("unsafe_chunk"),
     VIEW("unsafe_split"), VIEW("unsafe_split_with_sizes"), VIEW("unsqueeze"), VIEW("view"),
     VIEW("view_as"), VIEW("view_as_complex"), VIEW("view_as_real"), VIEW("view_of"),
-    VIEW("view_of_dtype"),
+    VIEW("view_of_dtype"), VIEW("cpu"), VIEW("cuda"), VIEW("dsplit"), VIEW("hsplit"),
+    VIEW("vsplit"), VIEW("meshgrid"), VIEW("pin_memory"), VIEW("slice_inverse"),
 
     FREE("empty*", ALLOCATE), FREE("new_empty*", ALLOCATE), FREE("_efficientzerotensor", ALLOCATE),
 
@@ -58,6 +59,7 @@ static const dt_operator host_rows[] = {
     ROW("_local_scalar_dense", HOST_READ, DENSE, FLOPS(0)), ROW("item", HOST_READ, DENSE, FLOPS(0)),
     ROW("is_nonzero", HOST_READ, DENSE, FLOPS(0)), ROW("equal", HOST_READ, DENSE, FLOPS(1)),
     ROW("allclose", HOST_READ, DENSE, FLOPS(4)),
+    ROW("_linalg_check_errors", HOST_READ, DENSE, FLOPS(0)),
 
     DYNAMIC("nonzero", 2), DYNAMIC("nonzero_numpy", 2), DYNAMIC("argwhere", 2),
     DYNAMIC("masked_select", 2), DYNAMIC("bincount", 2), DYNAMIC("_unique*", 4),
@@ -113,6 +115,7 @@ static const dt_operator movement_rows[] = {
     ROW("index_put", INDEX, PUT, FLOPS(0)), ROW("_index_put_impl", INDEX, PUT, FLOPS(0)),
     ROW("_unsafe_index_put", INDEX, PUT, FLOPS(0)), ROW("index_copy", INDEX, PUT, FLOPS(0)),
     ROW("index_fill", INDEX, PUT, FLOPS(0)), ROW("index_add", INDEX, PUT, .accumulates = true),
+    ROW("_unsafe_masked_index_put_accumulate", INDEX, DENSE, FLOPS(1)),
     ROW("index_reduce", INDEX, PUT, .accumulates = true),
 
     SORT("sort", 4), SORT("argsort", 4), SORT("msort", 4), SORT("randperm", 4), SORT("mode", 4),
@@ -131,7 +134,7 @@ static const dt_operator elementwise_rows[] = {
     MAP("nextafter", 1), MAP("outer", 1), MAP("reciprocal", 1), MAP("remainder", 2),
     MAP("round", 1), MAP("rsub", 1), MAP("sgn", 1), MAP("sign", 1), MAP("signbit", 1),
     MAP("square", 1), MAP("sub", 1), MAP("subtract", 1), MAP("true_divide", 1), MAP("trunc", 1),
-    MAP("where", 1), MAP("bucketize", 8),
+    MAP("where", 1), MAP("bucketize", 8), MAP("deg2rad", 1), MAP("rad2deg", 1), MAP("heaviside", 1),
 
     MAP("eq", 1), MAP("ge", 1), MAP("gt", 1), MAP("le", 1), MAP("lt", 1), MAP("ne", 1),
     MAP("isclose", 4), MAP("isfinite", 1), MAP("isinf", 1), MAP("isnan", 1), MAP("isneginf", 1),
@@ -147,6 +150,7 @@ static const dt_operator elementwise_rows[] = {
     MAP("log10", 4), MAP("log1p", 4), MAP("log2", 4), MAP("logaddexp", 12), MAP("logaddexp2", 12),
     MAP("logit", 6), MAP("polar", 10), MAP("pow", 4), MAP("rsqrt", 4), MAP("sin", 4),
     MAP("sinc", 5), MAP("sinh", 4), MAP("sqrt", 4), MAP("tan", 4), MAP("tanh", 4), MAP("xlogy", 5),
+    MAP("cbrt", 4), MAP("float_power", 4), MAP("i0", 8), MAP("special_*", 8),
 
     /* Activations, each with its backward. */
     MAP("celu", 6), MAP("elu*", 6), MAP("gelu*", 8), MAP("glu*", 7), MAP("hardshrink*", 2),
@@ -199,6 +203,7 @@ static const dt_operator reduction_rows[] = {
     ROW("nll_loss*", REDUCTION, GATHER, FLOPS(0)),
     REDUCE("cross_entropy_loss", 8), REDUCE("binary_cross_entropy*", 12), REDUCE("huber_loss*", 4),
     REDUCE("kl_div", 7), REDUCE("l1_loss", 3), REDUCE("mse_loss*", 3), REDUCE("smooth_l1_loss*", 4),
+    REDUCE("soft_margin_loss*", 10),
 
     NORM("softmax", 8), NORM("_softmax", 8), NORM("_safe_softmax", 8), NORM("_masked_softmax", 8),
     NORM("log_softmax", 8), NORM("_log_softmax", 8), NORM("_softmax_backward_data", 4),

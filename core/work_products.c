@@ -179,7 +179,8 @@ bool dt_count_attention(const dt_call *call, dt_work *work)
     const dt_tensor *query = dt_call_operand(call, 0);
     const dt_tensor *key = dt_call_operand(call, 1);
     const dt_tensor *value = dt_call_operand(call, 2);
-    uint32_t sequence_at = call->op->rule == DT_RULE_FLASH_ATTENTION ? 2 : 1;
+    bool is_packed = query && query->rank == 3 && dt_json_get(call->node->attrs, "max_q");
+    uint32_t sequence_at = call->op->rule == DT_RULE_FLASH_ATTENTION || is_packed ? 2 : 1;
     if (!query || !key || !value || query->rank <= sequence_at || key->rank != query->rank ||
         value->rank != query->rank || dt_size_from_end(key, 0) != dt_size_from_end(query, 0) ||
         dt_tensor_elements(query) == 0)

@@ -114,6 +114,19 @@ static double slice_elements(const dt_call *call, const dt_tensor *target)
     return elements;
 }
 
+/* The values tell best, because the graph leaves out which dimensions have no index. */
+static double changed_elements(const dt_call *call, const dt_tensor *target, const dt_tensor *index)
+{
+    const dt_tensor *values = NULL;
+    dt_operands walk = {.graph = call->graph, .node = call->node};
+    for (const dt_tensor *tensor; (tensor = dt_operands_next(&walk));)
+        values = is_destination(call->node, &walk, tensor) ? values : tensor;
+    if (call->op->rule == DT_RULE_PUT && values != index && elements_of(values) > 1)
+        return elements_of(values);
+    double elements = elements_of(index) * slice_elements(call, target);
+    return dt_tensor_is_mask(index) ? fmin(elements, elements_of(target)) : elements;
+}
+
 /* Out of place, a scatter first copies its target; either way it then writes only a part. */
 static void write_part_of_target(const dt_call *call, traffic *counts)
 {
@@ -122,10 +135,7 @@ static void write_part_of_target(const dt_call *call, traffic *counts)
     const dt_tensor *result = dt_node_result(call->node);
     if (!target || !index || !result)
         return;
-    double touched = elements_of(index) * slice_elements(call, target);
-    if (dt_tensor_is_mask(index))
-        touched = fmin(touched, elements_of(target));
-    double touched_bytes = touched * target->dtype->item_bytes;
+    double touched_bytes = changed_elements(call, target, index) * target->dtype->item_bytes;
     if (result->storage == target->storage) {
         counts->read_bytes -= dt_distinct_bytes(target);
         counts->written_bytes = 0;

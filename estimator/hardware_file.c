@@ -114,34 +114,47 @@ static dt_status read_fields(const dt_hardware_type *type, const dt_json *root, 
     return DT_OK;
 }
 
-/* Whether at most one letter is missing, extra or wrong, or two neighbours are swapped. */
-static bool is_near(const char *known, const char *key)
+/* Whether `key` starts with the same word as `known`, or differs from it by one slip. */
+static bool resembles(const char *known, const char *key)
 {
+    if (is_same_name(known, key) || strncasecmp(known, key, strcspn(known, "_") + 1) == 0)
+        return true;
     for (; *known && folded(*known) == folded(*key); known++)
         key++;
     const char *known_rest = known + (*known != '\0');
     const char *key_rest = key + (*key != '\0');
+    bool is_swapped = *known && *key && known[1] == key[0] && key[1] == known[0];
     return strcasecmp(known_rest, key_rest) == 0 || strcasecmp(known, key_rest) == 0 ||
-           strcasecmp(known_rest, key) == 0 ||
-           (*known && *key && known[1] == key[0] && key[1] == known[0] &&
-            strcasecmp(known + 2, key + 2) == 0);
+           strcasecmp(known_rest, key) == 0 || (is_swapped && strcasecmp(known + 2, key + 2) == 0);
+}
+
+/* NULL past the last key that has an effect on costs. */
+static const char *key_at(const dt_hardware_type *type, size_t index)
+{
+    if (index <= type->field_count)
+        return index == 0 ? "base" : type->fields[index - 1].key;
+    return index == type->field_count + 1 ? type->extra_key : NULL;
 }
 
 /* Unknown members are ignored, but a misspelt one would silently leave its default in force. */
 static dt_status check_spelling(const dt_hardware_type *type, const char *key, dt_error *err)
 {
-    const char *meant = NULL;
-    for (size_t i = 0; i <= type->field_count; i++) {
-        const char *known = i < type->field_count ? type->fields[i].key : type->extra_key;
-        if (known && strcmp(known, key) == 0)
+    for (size_t i = 0; key_at(type, i); i++)
+        if (strcmp(key_at(type, i), key) == 0)
             return DT_OK;
-        if (known && (is_near(known, key) || is_same_name(known, key)))
-            meant = known;
+    dt_status status = DT_OK;
+    for (size_t i = 0; key_at(type, i); i++) {
+        const char *known = key_at(type, i);
+        if (!resembles(known, key))
+            continue;
+        if (status == DT_OK)
+            status = DT_BAD_INPUT(err, "unknown field \"%s\"; did you mean \"%s\"", key, known);
+        else
+            dt_error_append(err, " or \"%s\"", known);
     }
-    if (strcasecmp(key, "base") == 0 && strcmp(key, "base") != 0)
-        meant = "base";
-    return meant ? DT_BAD_INPUT(err, "unknown field \"%s\"; did you mean \"%s\"?", key, meant)
-                 : DT_OK;
+    if (status != DT_OK)
+        dt_error_append(err, "?");
+    return status;
 }
 
 static dt_status read_name(const dt_json *root, const char *path, dt_identity *id, dt_error *err)

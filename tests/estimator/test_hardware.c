@@ -1,0 +1,190 @@
+#include "estimator/hardware.h"
+#include "tests/support/support.h"
+
+#include <stddef.h>
+#include <stdio.h>
+
+static const struct {
+    const char *name, *want;
+} name_cases[] = {
+    {NULL, "H100"},
+    {"h100", "H100"},
+    {"NVIDIA H100 80GB HBM3", "H100"},
+    {"a100_sxm4_80gb", "A100"},
+    {"A100-PCIE-40GB", "A100-40GB"},
+    {"H200-SXM", "H200"},
+    {"b200", "B200"},
+    {"Mi300x", "MI300X"},
+};
+
+START_TEST(devices_answer_to_their_aliases)
+{
+    dt_device device;
+    dt_network network;
+    dt_error err = {0};
+    assert_ok(dt_device_load(name_cases[_i].name, &device, &err), err);
+    ck_assert_str_eq(device.id.name, name_cases[_i].want);
+    assert_ok(dt_network_load(device.network, &network, &err), err);
+}
+END_TEST
+
+START_TEST(an_unknown_name_is_refused_with_the_known_ones)
+{
+    static const char *const names[] = {"H1000",    "H10", "", "-", "H100-SXM, H100-SXM5",
+                                        "H100-PCIe"};
+    dt_device device = {.launch_us = 77};
+    dt_network network;
+    dt_error err = {0};
+    for (size_t i = 0; i < DT_COUNT(names); i++) {
+        ck_assert_int_eq(dt_device_load(names[i], &device, &err), DT_ERR_INPUT);
+        assert_contains(err.message, "A100, A100-40GB, H100, H200, B200, MI300X");
+        ck_assert_int_eq(dt_network_load(names[i], &network, &err), DT_ERR_INPUT);
+        assert_contains(err.message, "dgx-h100");
+    }
+    ck_assert_int_eq(dt_device_load("absent.json", &device, &err), DT_ERR_IO);
+    assert_contains(err.message, "absent.json");
+    ck_assert_double_eq(device.launch_us, 77);
+}
+END_TEST
+
+#define DEVICE "{'format':'dovetail-device','version':1,"
+#define NETWORK "{'format':'dovetail-network','version':1,"
+
+START_TEST(three_figures_make_a_device)
+{
+    test_path path = write_json("chip.json", DEVICE "'tflops_16bit':400,'tflops_fp32':25,"
+                                                    "'memory_gb_per_s':2000,'comment':[1]}");
+    dt_device device;
+    dt_error err = {0};
+    assert_ok(dt_device_load(path.text, &device, &err), err);
+    ck_assert_str_eq(device.id.name, "chip.json");
+    ck_assert_double_eq(device.memory_gb_per_s, 2000);
+    ck_assert_double_eq(device.tflops_4bit, 400);
+    ck_assert_double_eq(device.tflops_tf32, 25);
+    ck_assert_double_eq(device.tflops_fp64, 25);
+}
+END_TEST
+
+START_TEST(a_base_supplies_what_a_file_leaves_out)
+{
+    test_path path = write_json("d.json", DEVICE "'name':'mine','base':'h200','launch_us':0,"
+                                                 "'matmul_tf32':true,'network':'AWS-P5'}");
+    dt_device device;
+    dt_error err = {0};
+    assert_ok(dt_device_load(path.text, &device, &err), err);
+    ck_assert_str_eq(device.id.name, "mine");
+    ck_assert_str_eq(device.network, "aws-p5");
+    ck_assert_double_eq(device.memory_gb_per_s, 4800);
+    ck_assert_double_eq(device.launch_us, 0);
+    ck_assert(device.matmul_tf32);
+
+    dt_network network;
+    path = write_json("n.json", NETWORK "'base':'dgx-h100','nics_per_host':1}");
+    assert_ok(dt_network_load(path.text, &network, &err), err);
+    ck_assert_double_eq(network.link_gb_per_s, 450);
+    ck_assert_double_eq(network.nics_per_host, 1);
+}
+END_TEST
+
+static const struct {
+    const char *text, *want;
+} bad_cases[] = {
+    {"[]", "not a dovetail-device file"},
+    {NETWORK "'base':'dgx-h100'}", "its format is 'dovetail-network'"},
+    {"{'format':'dovetail-device','version':2}", "version 2 is newer"},
+    {DEVICE "'tflops_16bit':1,'tflops_fp32':1}", "\"memory_gb_per_s\" is missing"},
+    {DEVICE "'base':'H101'}", "\"base\": unknown device 'H101'"},
+    {DEVICE "'base':100}", "\"base\" must be the name of a built-in device, but is 100"},
+    {DEVICE "'base':'H100','network':'wifi'}", "\"network\": unknown network 'wifi'"},
+    {DEVICE "'base':'H100','name':''}", "\"name\" must be a string of 1 to 63 bytes"},
+    {DEVICE "'base':'H100','tflops_16bit':0}", "\"tflops_16bit\" must be a number from 0.001"},
+    {DEVICE "'base':'H100','tflops_16bit':'989'}", "but is a string"},
+    {DEVICE "'base':'H100','memory_gb_per_s':3.35e12}", "but is 3.35e12"},
+    {DEVICE "'base':'H100','launch_us':1e999}", "\"launch_us\" must be a number"},
+    {DEVICE "'base':'H100','matmul_efficiency':70}", "from 0.001 to 1, but is 70"},
+    {DEVICE "'base':'H100','compute_units':1.5}", "must be a whole number"},
+    {DEVICE "'base':'H100','matmul_tf32':1}", "must be true or false"},
+    {DEVICE "'base':'H100','lanch_us':1}", "did you mean \"launch_us\"?"},
+    {DEVICE "'base':'H100','luanch_us':1}", "did you mean \"launch_us\"?"},
+    {DEVICE "'base':'H100','Memory-GB-per-s':1}", "did you mean \"memory_gb_per_s\"?"},
+    {DEVICE "'base':'H100','tflops_bf16':1}", "did you mean \"tflops_16bit\" or \"tflops_8bit\""},
+    {DEVICE "'Base':'H100'}", "did you mean \"base\"?"},
+};
+
+START_TEST(a_bad_file_is_refused_with_its_cause)
+{
+    test_path path = write_json("bad.json", bad_cases[_i].text);
+    dt_device device;
+    dt_error err = {0};
+    ck_assert_int_eq(dt_device_load(path.text, &device, &err), DT_ERR_INPUT);
+    assert_contains(err.message, path.text);
+    assert_contains(err.message, bad_cases[_i].want);
+}
+END_TEST
+
+static test_path save(const dt_device *device, const dt_network *network)
+{
+    test_path path = scratch_path("saved.json");
+    (void)remove(path.text);
+    dt_output *output = NULL;
+    dt_error err = {0};
+    assert_ok(dt_output_open(path.text, &output, &err), err);
+    dt_writer writer;
+    dt_write_start(&writer, output);
+    if (device)
+        dt_device_write(&writer, device);
+    else
+        dt_network_write(&writer, network);
+    dt_write_finish(&writer);
+    assert_ok(dt_output_commit(output, &err), err);
+    dt_output_free(output);
+    return path;
+}
+
+static void assert_same_figures(const void *got, const void *want, size_t size)
+{
+    size_t start = sizeof(dt_identity);
+    ck_assert_mem_eq((const char *)got + start, (const char *)want + start, size - start);
+}
+
+START_TEST(a_written_builtin_loads_unchanged)
+{
+    dt_error err = {0};
+    for (size_t i = 0; dt_device_builtin(i); i++) {
+        dt_device device;
+        assert_ok(dt_device_load(save(dt_device_builtin(i), NULL).text, &device, &err), err);
+        assert_same_figures(&device, dt_device_builtin(i), sizeof device);
+    }
+    for (size_t i = 0; dt_network_builtin(i); i++) {
+        dt_network network;
+        assert_ok(dt_network_load(save(NULL, dt_network_builtin(i)).text, &network, &err), err);
+        assert_same_figures(&network, dt_network_builtin(i), sizeof network);
+    }
+}
+END_TEST
+
+START_TEST(the_examples_load)
+{
+    dt_device device;
+    dt_network network;
+    dt_error err = {0};
+    assert_ok(dt_device_load("examples/hardware/v100-pcie.json", &device, &err), err);
+    assert_ok(dt_device_load("examples/hardware/h100-tf32.json", &device, &err), err);
+    assert_ok(dt_network_load("examples/hardware/pcie-ethernet.json", &network, &err), err);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("hardware");
+    TCase *cases = tcase_create("hardware");
+    tcase_add_loop_test(cases, devices_answer_to_their_aliases, 0, DT_COUNT(name_cases));
+    tcase_add_test(cases, an_unknown_name_is_refused_with_the_known_ones);
+    tcase_add_test(cases, three_figures_make_a_device);
+    tcase_add_test(cases, a_base_supplies_what_a_file_leaves_out);
+    tcase_add_loop_test(cases, a_bad_file_is_refused_with_its_cause, 0, DT_COUNT(bad_cases));
+    tcase_add_test(cases, a_written_builtin_loads_unchanged);
+    tcase_add_test(cases, the_examples_load);
+    suite_add_tcase(suite, cases);
+    return suite;
+}

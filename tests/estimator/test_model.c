@@ -1,0 +1,206 @@
+/* The model on hardware with round figures, where a reader can follow the arithmetic. */
+#include "estimator/estimator.h"
+#include "tests/estimator/call.h"
+
+/* Per microsecond: 1e8 flops at 16 bits, 1e7 at 32, 1e6 bytes of memory and 8e3 to the host. */
+static const dt_device device = {
+    .compute_units = 100,
+    .tflops_16bit = 100,
+    .tflops_8bit = 200,
+    .tflops_tf32 = 50,
+    .tflops_fp32 = 10,
+    .tflops_fp64 = 0.1,
+    .memory_gb_per_s = 1000,
+    .host_link_gb_per_s = 10,
+    .memory_efficiency = 1,
+    .matmul_efficiency = 1,
+    .attention_efficiency = 1,
+    .launch_us = 3,
+    .sync_us = 10,
+    .tuning = {.fp32_efficiency = 1, .tile_edge = 1e6 /* rules out the smaller tiles */},
+};
+
+#define NON_BLOCKING "'attrs':{'non_blocking':true}"
+#define HEADS "bfloat16[1,100,1280,128] "
+
+/* clang-format off */
+static const struct {
+    call call;
+    double want_us, within_us;
+    dt_limiter limiter;
+} roofline_cases[] = {
+    {{"aten.t.default", "int8[9,9]", "int8[9,9]=0", NULL}, 0, 0, DT_LIMITER_NONE},
+    {{"aten.neg.default", "int8[0]", "int8[0]", NULL}, 0, 0, DT_LIMITER_NONE},
+    {{"aten.neg.default", "int8[8]", "int8[8]", NULL}, 3, 0, DT_LIMITER_LAUNCH},
+    /* sqrt(3^2 + 4^2), then four passes of that. */
+    {{"aten.clone.default", "int8[2000000]", "int8[2000000]", NULL}, 5, 0, DT_LIMITER_MEMORY},
+    {{"aten.msort.default", "int8[2000000]", "int8[2000000]", NULL}, 20, 0, DT_LIMITER_MEMORY},
+    /* 2e5 flops at half of 1e5 per microsecond. */
+    {{"aten.exp.default", "float64[50000]", "float64[50000]", NULL}, 5, 0, DT_LIMITER_COMPUTE},
+    /* 2.68e6 bytes at 0.67 of the bandwidth. */
+    {{"aten._softmax.default", "float32[335000]", "float32[335000]", NULL},
+     5, 0, DT_LIMITER_MEMORY},
+
+    /* One full wave of 128 x 256 tiles: (16240 + 144) steps x 65536 flops at 1e6 a unit. Memory
+     * traffic takes 151 us, which adds 0.1. */
+    {{"aten.mm.default", "bfloat16[1280,16240] bfloat16[16240,2560]", "bfloat16[1280,2560]", NULL},
+     3 + 1073.74 + 0.1, 0.02, DT_LIMITER_COMPUTE},
+    {{"aten._scaled_mm.default", "float8_e5m2[1280,16240] float8_e5m2[16240,2560]",
+      "bfloat16[1280,2560]", NULL}, 3 + 536.87 + 0.06, 0.02, DT_LIMITER_COMPUTE},
+    /* Without matrix units: (16240 + 22) steps at 1e5 a unit. */
+    {{"aten.mm.default", "float32[1280,16240] float32[16240,2560]", "float32[1280,2560]", NULL},
+     3 + 10657.46, 0.02, DT_LIMITER_COMPUTE},
+    /* The same product as a convolution, which may use TF32: 5e5 a unit. */
+    {{"aten.convolution.default", "float32[1,16240,1280] float32[2560,16240,1]",
+      "float32[1,2560,1280]", NULL}, 3 + 2147.48 + 0.21, 0.02, DT_LIMITER_COMPUTE},
+    /* A vector by a matrix: 4.35e7 values at 0.87 of the bandwidth, beside 35 us of flops. */
+    {{"aten.mm.default", "bfloat16[1,10000] bfloat16[10000,4350]", "bfloat16[1,4350]", NULL},
+     3 + 100.4, 0.05, DT_LIMITER_MEMORY},
+
+    /* Ten waves and 0.49 of a block, each 1280 keys x 65536 flops: 880.0 us. Memory traffic is
+     * 3.28e7 x (4 + 2 x 2.8) bytes: 314.6 us. */
+    {{"aten.scaled_dot_product_attention.default", HEADS HEADS HEADS, HEADS, NULL},
+     3 + 934.5, 0.05, DT_LIMITER_COMPUTE},
+
+    {{"aten._local_scalar_dense.default", "int64[]", "-", NULL}, 3 + 10, 0, DT_LIMITER_HOST},
+    {{"aten._local_scalar_dense.default", "int64[]@host", "-", NULL}, 2, 0, DT_LIMITER_HOST},
+    {{"prims.device_put.default", "int8[8000]", "int8[8000]@host", NULL},
+     3 + 1 + 10, 0, DT_LIMITER_HOST},
+    {{"prims.device_put.default", "int8[8000]", "int8[8000]@host", NON_BLOCKING},
+     3 + 1, 0, DT_LIMITER_HOST},
+    {{"aten.nonzero.default", "bool[8]", "int64[4,1]", NULL}, 2 * 3 + 3 + 10, 0, DT_LIMITER_HOST},
+    {{"aten.neg.default", "int8[5000]@host", "int8[5000]@host", NULL}, 2 + 1, 0, DT_LIMITER_HOST},
+};
+/* clang-format on */
+
+START_TEST(roofline_matches_hand_calculation)
+{
+    dt_graph *graph = make_call(roofline_cases[_i].call);
+    dt_work work = dt_node_work(graph, node_named(graph, "y"));
+    dt_timing got = dt_roofline_time(&device, &work);
+    ck_assert_double_eq_tol(got.time_us, roofline_cases[_i].want_us,
+                            roofline_cases[_i].within_us + 0.001);
+    ck_assert_str_eq(dt_limiter_name(got.limiter), dt_limiter_name(roofline_cases[_i].limiter));
+    dt_graph_free(graph);
+}
+END_TEST
+
+static double product_us(double m, double n, double k)
+{
+    dt_work work = {.kind = DT_OP_MATMUL,
+                    .flops = 2 * m * n * k,
+                    .dtype = dt_dtype_find("bfloat16"),
+                    .kernels = 1,
+                    .product = {1, m, n, k}};
+    return dt_roofline_time(&device, &work).time_us;
+}
+
+START_TEST(a_row_past_a_full_wave_costs_more_than_its_share)
+{
+    ck_assert_double_eq(product_us(1279, 2560, 1024), product_us(1280, 2560, 1024));
+    ck_assert_double_gt(product_us(1281, 2560, 1024), 1.2 * product_us(1280, 2560, 1024));
+}
+END_TEST
+
+/* Per microsecond: 1e5 bytes on a link and 1e4 through each of four cards. */
+static const dt_network wires = {.link_gb_per_s = 100,
+                                 .link_efficiency = 1,
+                                 .pair_efficiency = 0.5,
+                                 .nic_gb_per_s = 10,
+                                 .nics_per_host = 4};
+
+typedef struct {
+    dt_pattern pattern;
+    int64_t ranks, hosts;
+    double want_us;
+} collective_case;
+
+/* A buffer of 1.6e6 bytes takes 16 us on a link and 160 through a card. */
+static const collective_case bandwidth_cases[] = {
+    {DT_ALL_GATHER, 8, 1, 16.0 * 7 / 8},
+    {DT_ALL_GATHER, 2, 1, 16.0 / 2 / 0.5},
+    {DT_ALL_GATHER, 8, 8, 160.0 * 7 / 8},        /* one card a host */
+    {DT_ALL_GATHER, 8, 4, 160.0 * 7 / 8 / 2},    /* two */
+    {DT_ALL_GATHER, 16, 2, 160.0 * 15 / 16 / 4}, /* all four */
+    {DT_REDUCE_SCATTER, 8, 8, 160.0 * 7 / 8},
+    {DT_ALL_REDUCE, 8, 1, 2 * 16.0 * 7 / 8},
+    {DT_ALL_REDUCE, 8, 8, 2 * 160.0 * 7 / 8},
+    {DT_ALL_REDUCE, 16, 2, 160.0 / 4}, /* two hosts swap their sums */
+    {DT_ALL_TO_ALL, 8, 1, 16.0 * 7 / 8},
+    {DT_ALL_TO_ALL, 16, 2, 8 * 160.0 / 2 / 4}, /* eight ranks send half through four cards */
+    {DT_BROADCAST, 8, 1, 16},
+    {DT_GATHER, 16, 2, 160.0 / 2},
+    {DT_SEND, 16, 2, 160},
+};
+
+/* A launch of 5 us, 1 a hop within a host and 10 between hosts. */
+static const collective_case latency_cases[] = {
+    {DT_ALL_GATHER, 8, 1, 5 + 7},
+    {DT_ALL_GATHER, 16, 2, 5 + 14 + 10},
+    {DT_ALL_REDUCE, 8, 1, 5 + 2 * 7},
+    {DT_ALL_REDUCE, 128, 16, 5 + 2 * (7 + 4 * 10)}, /* a tree of depth 4 */
+    {DT_BARRIER, 128, 16, 5 + 2 * (7 + 4 * 10)},
+    {DT_ALL_TO_ALL, 25, 5, 5 + 2 * 2 + 10 * 2},
+    {DT_SEND, 8, 1, 5 + 1},
+};
+
+static void check_collective(const dt_network *network, collective_case want, double bytes,
+                             dt_limiter limiter)
+{
+    const dt_group group = {.size = want.ranks, .hosts = want.hosts};
+    dt_timing got = dt_collective_time(network, &group, want.pattern, bytes);
+    ck_assert_double_eq_tol(got.time_us, want.want_us, 1e-9);
+    ck_assert_int_eq(got.limiter, limiter);
+}
+
+START_TEST(bandwidth_matches_hand_calculation)
+{
+    check_collective(&wires, bandwidth_cases[_i], 1.6e6, DT_LIMITER_NETWORK);
+}
+END_TEST
+
+START_TEST(latency_matches_hand_calculation)
+{
+    dt_network network = wires;
+    network.launch_us = 5;
+    network.link_latency_us = 1;
+    network.nic_latency_us = 10;
+    check_collective(&network, latency_cases[_i], 0, DT_LIMITER_LATENCY);
+}
+END_TEST
+
+START_TEST(a_pipeline_takes_time_to_fill)
+{
+    dt_network network = wires;
+    network.link_latency_us = 1;
+    /* 4 hops and 10.2 us on the wire: sqrt(2.55 x 4 x 10.2) = 10.2. */
+    check_collective(&network, (collective_case){DT_BROADCAST, 5, 1, 4 + 10.2 + 10.2}, 1.02e6,
+                     DT_LIMITER_NETWORK);
+}
+END_TEST
+
+START_TEST(switches_and_meshes_change_the_bandwidth)
+{
+    dt_network network = wires;
+    network.switch_reduction = true;
+    check_collective(&network, (collective_case){DT_ALL_REDUCE, 8, 1, 1.32 * 16}, 1.6e6,
+                     DT_LIMITER_NETWORK);
+    network.mesh_devices = 8;
+    check_collective(&network, (collective_case){DT_ALL_GATHER, 4, 1, 16.0 * 3 / 4 * 7 / 3}, 1.6e6,
+                     DT_LIMITER_NETWORK);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("model");
+    TCase *cases = tcase_create("model");
+    tcase_add_loop_test(cases, roofline_matches_hand_calculation, 0, DT_COUNT(roofline_cases));
+    tcase_add_test(cases, a_row_past_a_full_wave_costs_more_than_its_share);
+    tcase_add_loop_test(cases, bandwidth_matches_hand_calculation, 0, DT_COUNT(bandwidth_cases));
+    tcase_add_loop_test(cases, latency_matches_hand_calculation, 0, DT_COUNT(latency_cases));
+    tcase_add_test(cases, a_pipeline_takes_time_to_fill);
+    tcase_add_test(cases, switches_and_meshes_change_the_bandwidth);
+    suite_add_tcase(suite, cases);
+    return suite;
+}
