@@ -157,14 +157,15 @@ static dt_status check_spelling(const dt_hardware_type *type, const char *key, d
     return status;
 }
 
+/* A name is only a label, so a long one is cut short. */
 static dt_status read_name(const dt_json *root, const char *path, dt_identity *id, dt_error *err)
 {
     const dt_json *member = dt_json_get(root, "name");
     const char *name = dt_json_string(member);
-    if (member && (!name || name[0] == '\0' || member->count >= sizeof id->name))
-        return DT_BAD_INPUT(err, "\"name\" must be a string of 1 to %d bytes",
-                            DT_HARDWARE_NAME_BYTES - 1);
-    if (!name)
+    if (member && !name)
+        return DT_BAD_INPUT(err, "\"name\" must be a string without NULs, but is %s",
+                            dt_json_describe(member));
+    if (!name || name[0] == '\0')
         name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
     int length = (int)dt_utf8_valid_length(name, strnlen(name, sizeof id->name - 1));
     (void)snprintf(id->name, sizeof id->name, "%.*s", length, name);

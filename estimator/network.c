@@ -21,7 +21,8 @@
 static const dt_network networks[] = {
     {ID("dgx-a100", "hgx-a100, a100", "NVLink 3; 8 x 200 Gb/s InfiniBand"),
      NVLINK3, NICS(8, 25, 13)},
-    {ID("dgx-h100", "hgx-h100, h100, dgx-h200, hgx-h200, h200", "NVLink 4; 8 x 400 Gb/s InfiniBand"),
+    {ID("dgx-h100", "hgx-h100, h100, dgx-h200, hgx-h200, h200",
+        "NVLink 4; 8 x 400 Gb/s InfiniBand"),
      NVLINK4, NICS(8, 50, 13)},
     {ID("dgx-b200", "hgx-b200, b200", "NVLink 5; 8 x 400 Gb/s InfiniBand"),
      NVLINK5, NICS(8, 50, 13)},

@@ -115,8 +115,8 @@ static const work_case known_cases[] = {
      2 * 2 * 32 * 8, 4 * 128},
     {{"aten.scaled_dot_product_attention.default", HEADS "bfloat16[1,1,8,4] bfloat16[1,1,8,4]",
       HEADS, CAUSAL}, 2 * 2 * 32 * 8, 3 * 128},
-    {{"aten._scaled_dot_product_efficient_attention_backward.default", HEADS HEADS HEADS HEADS HEADS,
-      HEADS HEADS HEADS, CAUSAL}, 2 * 2 * 32 * 20, 8 * 128},
+    {{"aten._scaled_dot_product_efficient_attention_backward.default",
+      HEADS HEADS HEADS HEADS HEADS, HEADS HEADS HEADS, CAUSAL}, 2 * 2 * 32 * 20, 8 * 128},
     /* Two queries on eight keys see a corner from the top left, or all but one from the right. */
     {{"aten.scaled_dot_product_attention.default", "int8[1,1,2,4] int8[1,1,8,4] int8[1,1,8,4]",
       "int8[1,1,2,4]", CAUSAL}, 2 * 2 * 8, 80},

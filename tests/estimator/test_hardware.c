@@ -1,7 +1,6 @@
 #include "estimator/hardware.h"
 #include "tests/support/support.h"
 
-#include <stddef.h>
 #include <stdio.h>
 
 static const struct {
@@ -86,6 +85,19 @@ START_TEST(a_base_supplies_what_a_file_leaves_out)
 }
 END_TEST
 
+#define THIRTY "012345678901234567890123456789"
+
+START_TEST(a_long_name_is_cut_between_characters)
+{
+    test_path path =
+        write_json("d.json", DEVICE "'base':'H100','name':'" THIRTY THIRTY "ab\\u00e9'}");
+    dt_device device;
+    dt_error err = {0};
+    assert_ok(dt_device_load(path.text, &device, &err), err);
+    ck_assert_str_eq(device.id.name, THIRTY THIRTY "ab");
+}
+END_TEST
+
 static const struct {
     const char *text, *want;
 } bad_cases[] = {
@@ -96,7 +108,7 @@ static const struct {
     {DEVICE "'base':'H101'}", "\"base\": unknown device 'H101'"},
     {DEVICE "'base':100}", "\"base\" must be the name of a built-in device, but is 100"},
     {DEVICE "'base':'H100','network':'wifi'}", "\"network\": unknown network 'wifi'"},
-    {DEVICE "'base':'H100','name':''}", "\"name\" must be a string of 1 to 63 bytes"},
+    {DEVICE "'base':'H100','name':7}", "\"name\" must be a string"},
     {DEVICE "'base':'H100','tflops_16bit':0}", "\"tflops_16bit\" must be a number from 0.001"},
     {DEVICE "'base':'H100','tflops_16bit':'989'}", "but is a string"},
     {DEVICE "'base':'H100','memory_gb_per_s':3.35e12}", "but is 3.35e12"},
@@ -182,6 +194,7 @@ Suite *test_suite(void)
     tcase_add_test(cases, an_unknown_name_is_refused_with_the_known_ones);
     tcase_add_test(cases, three_figures_make_a_device);
     tcase_add_test(cases, a_base_supplies_what_a_file_leaves_out);
+    tcase_add_test(cases, a_long_name_is_cut_between_characters);
     tcase_add_loop_test(cases, a_bad_file_is_refused_with_its_cause, 0, DT_COUNT(bad_cases));
     tcase_add_test(cases, a_written_builtin_loads_unchanged);
     tcase_add_test(cases, the_examples_load);
