@@ -19,7 +19,7 @@ struct dt_arena_block {
 
 static void *take_from_new_block(dt_arena *arena, size_t size, size_t padded)
 {
-    bool shared = padded < BLOCK_BYTES / 4;
+    bool shared = padded + 1 <= BLOCK_BYTES / 4;
     struct dt_arena_block *block = malloc(sizeof *block + (shared ? BLOCK_BYTES : size));
     if (!block) {
         arena->failed = true;

@@ -21,6 +21,19 @@ int64_t dt_costs_node_ns(const dt_costs *costs, size_t node)
     return node < costs->node_count ? costs->node_ns[node] : -1;
 }
 
+void dt_costs_write(const dt_costs *costs, dt_writer *writer)
+{
+    dt_write_object(writer, "costs");
+    dt_write_string(writer, "source", dt_cost_source_name(costs->source));
+    dt_write_string(writer, "device", costs->modelled_count ? costs->device_name : NULL);
+    dt_write_string(writer, "network", costs->modelled_count ? costs->network_name : NULL);
+    dt_write_integer(writer, "given_nodes", costs->given_count);
+    dt_write_integer(writer, "modelled_nodes", costs->modelled_count);
+    dt_write_integer(writer, "missing_nodes", costs->missing_count);
+    dt_write_integer(writer, "unknown_nodes", costs->unknown_count);
+    dt_write_object_end(writer);
+}
+
 void dt_costs_free(dt_costs *costs)
 {
     if (!costs)

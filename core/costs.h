@@ -2,7 +2,7 @@
 #ifndef DT_CORE_COSTS_H
 #define DT_CORE_COSTS_H
 
-#include "core/arena.h"
+#include "core/json_write.h"
 #include "core/options.h"
 
 struct dt_costs {
@@ -20,5 +20,8 @@ struct dt_costs {
 
 /* All costs 0 and all names NULL. */
 dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err);
+
+/* Writes where the costs came from, as the member "costs" of the open object. */
+void dt_costs_write(const dt_costs *costs, dt_writer *writer);
 
 #endif

@@ -1,0 +1,37 @@
+/* A validated order of one graph, with its simulated figures. */
+#ifndef DT_CORE_PLAN_H
+#define DT_CORE_PLAN_H
+
+#include "core/costs.h"
+#include "core/graph.h"
+#include "core/json_write.h"
+#include "core/validate.h"
+
+#define DT_UNLIMITED INT64_MAX
+
+typedef struct {
+    int64_t step_ns, exposed_ns, peak_bytes;
+} dt_score;
+
+struct dt_plan {
+    const dt_graph *graph;
+    const dt_costs *costs;
+    dt_score score;
+    dt_score original; /* of the graph's own order */
+    int64_t lower_bound_ns;
+    int64_t limit_bytes;
+    int64_t unlimited_step_ns;     /* of a faster order found over the limit, or 0 */
+    dt_early_read early_host_read; /* only an order from elsewhere can have one */
+    uint32_t length;
+    uint32_t order[]; /* without inputs */
+};
+
+dt_status dt_plan_new(const dt_graph *graph, const dt_costs *costs, uint32_t length, dt_plan **out,
+                      dt_error *err);
+
+/* Writes the plan with its graph and costs, so that the file stands alone. */
+void dt_plan_write(const dt_plan *plan, dt_output *output);
+/* Writes only the figures, as members of the open object. */
+void dt_plan_write_figures(const dt_plan *plan, dt_writer *writer);
+
+#endif

@@ -1,0 +1,133 @@
+/* A plan file is a graph file with an order, in which every node has the cost that it was
+ * scheduled with. */
+#include "core/plan.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static void write_sizes(dt_writer *writer, const char *key, const int64_t *sizes, uint32_t count)
+{
+    dt_write_array(writer, key);
+    for (uint32_t d = 0; d < count; d++)
+        dt_write_integer(writer, NULL, sizes[d]);
+    dt_write_array_end(writer);
+}
+
+static void write_names(dt_writer *writer, const char *key, const dt_graph *graph,
+                        const uint32_t *nodes, uint32_t count)
+{
+    dt_write_array(writer, key);
+    for (uint32_t k = 0; k < count; k++)
+        dt_write_string(writer, NULL, graph->nodes[nodes[k]].name);
+    dt_write_array_end(writer);
+}
+
+static void write_tensor(dt_writer *writer, const dt_graph *graph, const dt_tensor *tensor)
+{
+    if (!tensor->dtype) {
+        dt_write_string(writer, NULL, NULL);
+        return;
+    }
+    dt_write_object(writer, NULL);
+    dt_write_string(writer, "dtype", tensor->dtype->name);
+    write_sizes(writer, "shape", tensor->shape, tensor->rank);
+    if (tensor->stride)
+        write_sizes(writer, "stride", tensor->stride, tensor->rank);
+    if (tensor->view_of != DT_NONE) {
+        char base[DT_MAX_NAME_BYTES + 16];
+        /* A precision of 0 prints nothing for output 0. */
+        (void)snprintf(base, sizeof base, "%s%s%.0" PRIu32, graph->nodes[tensor->view_of].name,
+                       tensor->view_of_output ? ":" : "", tensor->view_of_output);
+        dt_write_string(writer, "view_of", base);
+    }
+    if (tensor->stated_bytes >= 0)
+        dt_write_integer(writer, "bytes", tensor->stated_bytes);
+    dt_write_object_end(writer);
+}
+
+static void write_node(dt_writer *writer, const dt_graph *graph, const dt_node *node,
+                       int64_t cost_ns)
+{
+    dt_write_line(writer);
+    dt_write_object(writer, NULL);
+    dt_write_string(writer, "name", node->name);
+    dt_write_string(writer, "op", dt_node_op_name(graph, node));
+    if (node->input_count)
+        write_names(writer, "inputs", graph, node->needs, node->input_count);
+    if (node->need_count > node->input_count)
+        write_names(writer, "after", graph, node->needs + node->input_count,
+                    node->need_count - node->input_count);
+    dt_write_array(writer, "outputs");
+    for (uint32_t k = 0; k < node->output_count; k++)
+        write_tensor(writer, graph, &node->outputs[k]);
+    dt_write_array_end(writer);
+    if (node->attrs)
+        dt_write_value(writer, "attrs", node->attrs);
+    if (node->group != DT_NONE)
+        dt_write_string(writer, "group", graph->groups[node->group].name);
+    if (node->keep)
+        dt_write_bool(writer, "keep", true);
+    if (!node->is_input)
+        dt_write_us(writer, "cost_us", cost_ns);
+    dt_write_object_end(writer);
+}
+
+static void write_graph(dt_writer *writer, const dt_graph *graph, const int64_t *node_ns)
+{
+    dt_write_line(writer);
+    dt_write_object(writer, "groups");
+    for (uint32_t k = 0; k < graph->group_count; k++) {
+        dt_write_object(writer, graph->groups[k].name);
+        dt_write_integer(writer, "size", graph->groups[k].size);
+        dt_write_integer(writer, "hosts", graph->groups[k].hosts);
+        dt_write_object_end(writer);
+    }
+    dt_write_object_end(writer);
+    dt_write_array(writer, "nodes");
+    for (uint32_t i = 0; i < graph->node_count; i++)
+        write_node(writer, graph, &graph->nodes[i], node_ns[i]);
+    dt_write_array_end(writer);
+    dt_write_line(writer);
+    write_names(writer, "outputs", graph, graph->results, graph->result_count);
+}
+
+void dt_plan_write_figures(const dt_plan *plan, dt_writer *writer)
+{
+    dt_write_us(writer, "step_us", plan->score.step_ns);
+    dt_write_us(writer, "exposed_us", plan->score.exposed_ns);
+    dt_write_integer(writer, "peak_bytes", plan->score.peak_bytes);
+    dt_write_us(writer, "lower_bound_us", plan->lower_bound_ns);
+    dt_write_us(writer, "original_step_us", plan->original.step_ns);
+    dt_write_us(writer, "original_exposed_us", plan->original.exposed_ns);
+    dt_write_integer(writer, "original_peak_bytes", plan->original.peak_bytes);
+    if (plan->limit_bytes == DT_UNLIMITED)
+        dt_write_string(writer, "memory_limit_bytes", NULL);
+    else
+        dt_write_integer(writer, "memory_limit_bytes", plan->limit_bytes);
+    dt_costs_write(plan->costs, writer);
+}
+
+void dt_plan_write(const dt_plan *plan, dt_output *output)
+{
+    dt_writer writer;
+    dt_write_start(&writer, output);
+    dt_write_string(&writer, "format", DT_PLAN_FORMAT);
+    dt_write_integer(&writer, "version", DT_PLAN_VERSION);
+    if (plan->graph->name)
+        dt_write_string(&writer, "name", plan->graph->name);
+    dt_plan_write_figures(plan, &writer);
+    write_graph(&writer, plan->graph, plan->costs->node_ns);
+    dt_write_line(&writer);
+    write_names(&writer, "order", plan->graph, plan->order, plan->length);
+    dt_write_finish(&writer);
+}
+
+dt_status dt_plan_save(const dt_plan *plan, const char *path, dt_error *err)
+{
+    dt_output *output = NULL;
+    DT_TRY(dt_output_open(path, &output, err));
+    dt_plan_write(plan, output);
+    dt_status status = dt_output_commit(output, err);
+    dt_output_free(output);
+    return status;
+}
