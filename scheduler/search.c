@@ -1,0 +1,258 @@
+/* A forward pass starts everything as early as it can, so it fills idle time with work from later
+ * on. A pass in the mirror fills it with work from earlier, such as weight gradients that can be
+ * put off. Alternating the two, each ranked by the last one's result, settles in a few passes. */
+#include "scheduler/search.h"
+
+#include "core/number.h"
+#include "core/options.h"
+#include "scheduler/dispatch.h"
+#include "scheduler/slack.h"
+#include "scheduler/urgency.h"
+
+#include <string.h>
+
+enum {
+    QUICK_PASSES = 3, /* all that effort 0 gets */
+    /* For each unit of effort, random rounds go on until they have visited this many tasks. */
+    ROUND_BUDGET_TASKS = 40000,
+    MAX_ROUNDS = 400,
+    TIGHTENING_TRIES = 4,
+    /* Differences below these parts of a whole are not worth more passes. */
+    NEGLIGIBLE_GAP = 1000,
+    NEGLIGIBLE_MEMORY = 200,
+    NEGLIGIBLE_TOLERANCE = 200,
+};
+
+typedef enum { START, LEAN, LATEST, BEST } source;
+
+typedef struct {
+    bool backwards;
+    source guide;     /* ranks the tasks */
+    source reference; /* keeps memory within the limit */
+    int opening_share;
+    int compute_patience, transfer_patience;
+    bool ignores_compute_queue, jitters;
+} pass;
+
+/* A lean reference leaves the most room to move; the latest order is the surest not to lose. */
+static const pass opening_passes[] = {
+    {false, START, LEAN, 0, 8, 4, false, false},    {true, LATEST, LEAN, 0, 8, 4, false, false},
+    {false, LATEST, LATEST, 0, 8, 4, false, false}, {true, LATEST, LATEST, 8, 8, 4, false, false},
+    {false, LATEST, LATEST, 8, 8, 4, false, false}, {true, START, LEAN, 0, 4, 4, false, false},
+    {false, LATEST, LATEST, 0, 4, 4, false, false}, {true, LATEST, LATEST, 0, 4, 4, false, false},
+    {false, LATEST, LATEST, 0, 4, 4, false, false},
+};
+
+typedef struct {
+    const dt_search_goal *goal;
+    dt_dispatcher *dispatcher;
+    dt_urgency urgency;
+    dt_random random;
+    dt_candidate best, latest;
+    uint32_t *start, *guide, *reference, *result;
+    int64_t *end_ns, *clock_ns;
+    bool met_limit;
+} searcher;
+
+/* The simulator's time model on tasks. Stress makes transfers half as long again, and gives each
+ * cost its own error of up to a fifth. */
+static int64_t step_of(const searcher *s, const uint32_t *order, bool is_stressed)
+{
+    const dt_tasks *tasks = s->goal->tasks;
+    int64_t *clock_ns = memset(s->clock_ns, 0, tasks->stream_count * sizeof *clock_ns);
+    for (uint32_t position = 0; position < tasks->count; position++) {
+        uint32_t t = order[position];
+        dt_task task = tasks->items[t];
+        if (is_stressed) {
+            int64_t percent = 80 + (int64_t)dt_random_below(&(dt_random){t}, 41);
+            task.compute_ns = task.compute_ns * percent / 100;
+            task.transfer_ns = task.transfer_ns * percent * 3 / 200;
+        }
+        if (task.awaits != DT_NONE)
+            clock_ns[0] = dt_max(clock_ns[0], s->end_ns[task.awaits]);
+        clock_ns[0] += task.compute_ns;
+        if (task.stream)
+            s->end_ns[t] = clock_ns[task.stream] =
+                dt_max(clock_ns[task.stream], clock_ns[0]) + task.transfer_ns;
+    }
+    int64_t step_ns = 0;
+    for (uint32_t stream = 0; stream < tasks->stream_count; stream++)
+        step_ns = dt_max(step_ns, clock_ns[stream]);
+    return step_ns;
+}
+
+static void copy_candidate(const searcher *s, const dt_candidate *from, dt_candidate *to)
+{
+    memcpy(to->tasks, from->tasks, s->goal->tasks->count * sizeof *to->tasks);
+    to->step_ns = from->step_ns;
+    to->peak_bytes = from->peak_bytes;
+}
+
+static void keep_latest_if_better(searcher *s)
+{
+    const dt_candidate *latest = &s->latest;
+    if (latest->peak_bytes <= s->goal->limit_bytes &&
+        (latest->step_ns < s->best.step_ns ||
+         (latest->step_ns == s->best.step_ns && latest->peak_bytes < s->best.peak_bytes)))
+        copy_candidate(s, latest, &s->best);
+}
+
+static void run_pass(searcher *s, pass settings, int64_t limit_bytes)
+{
+    const dt_tasks *tasks = settings.backwards ? s->goal->mirror : s->goal->tasks;
+    const uint32_t *const sources[] = {s->start, s->goal->lean, s->latest.tasks, s->best.tasks};
+    dt_tasks_orient(tasks, sources[settings.guide], s->guide);
+    dt_tasks_orient(tasks, sources[settings.reference], s->reference);
+    dt_urgency_from_order(&s->urgency, tasks, s->guide, !settings.ignores_compute_queue,
+                          settings.jitters ? &s->random : NULL);
+    if (settings.opening_share)
+        dt_urgency_open_with_short_transfers(&s->urgency, tasks, settings.opening_share);
+    const dt_policy policy = {s->reference, s->urgency.tail_ns, limit_bytes,
+                              settings.compute_patience, settings.transfer_patience};
+    dt_dispatch_result result = dt_dispatch(s->dispatcher, tasks, &policy, s->result);
+    dt_tasks_orient(tasks, s->result, s->latest.tasks);
+    s->latest.peak_bytes = result.peak_bytes;
+    s->latest.step_ns = step_of(s, s->latest.tasks, false);
+    s->met_limit |= result.met_limit;
+    keep_latest_if_better(s);
+}
+
+static int64_t gap_ns(const searcher *s)
+{
+    return s->best.step_ns - s->goal->bound_ns;
+}
+
+static pass random_pass(dt_random *random)
+{
+    static const source references[] = {BEST, BEST, LEAN};
+    pass settings = {.guide = BEST};
+    settings.backwards = dt_random_below(random, 2);
+    settings.reference = references[dt_random_below(random, DT_COUNT(references))];
+    settings.opening_share = (int)dt_max(0, (int64_t)dt_random_below(random, 16) - 7);
+    settings.compute_patience = 4 * (int)dt_random_below(random, 3);
+    settings.transfer_patience = 4 * (int)dt_random_below(random, 3);
+    settings.ignores_compute_queue = dt_random_below(random, 2);
+    settings.jitters = dt_random_below(random, 4) > 0;
+    return settings;
+}
+
+static void shorten_step(searcher *s)
+{
+    const dt_search_goal *goal = s->goal;
+    size_t pass_count = goal->effort ? DT_COUNT(opening_passes) : QUICK_PASSES;
+    for (size_t k = 0; k < pass_count && gap_ns(s) > 0; k++)
+        run_pass(s, opening_passes[k], goal->limit_bytes);
+
+    int64_t rounds = dt_min((int64_t)MAX_ROUNDS * goal->effort,
+                            (int64_t)ROUND_BUDGET_TASKS * goal->effort / (2 * goal->tasks->count));
+    bool is_cheap = goal->effort > DT_DEFAULT_EFFORT || rounds == MAX_ROUNDS;
+    int64_t close_enough_ns = is_cheap ? 0 : goal->bound_ns / NEGLIGIBLE_GAP;
+    for (int64_t round = 0; round < rounds && gap_ns(s) > close_enough_ns; round++) {
+        pass settings = random_pass(&s->random);
+        run_pass(s, settings, goal->limit_bytes);
+        run_pass(s,
+                 (pass){!settings.backwards, LATEST, LATEST, 0, settings.compute_patience,
+                        settings.transfer_patience, false, false},
+                 goal->limit_bytes);
+    }
+}
+
+/* Bisects for the lowest limit at which the best order's ranking is still as fast. */
+static void lower_peak(searcher *s)
+{
+    int64_t low_bytes = s->goal->lean_peak_bytes;
+    for (int attempt = 0; attempt < TIGHTENING_TRIES; attempt++) {
+        int64_t spread_bytes = s->best.peak_bytes - low_bytes;
+        if (spread_bytes <= s->best.peak_bytes / NEGLIGIBLE_MEMORY)
+            break;
+        int64_t limit_bytes = low_bytes + (attempt ? spread_bytes / 3 : 0);
+        run_pass(s, (pass){true, BEST, LEAN, 0, 8, 4, false, false}, limit_bytes);
+        if (s->best.peak_bytes > limit_bytes)
+            run_pass(s, (pass){false, LATEST, LATEST, 0, 8, 4, false, false}, limit_bytes);
+        if (s->best.peak_bytes > limit_bytes)
+            low_bytes = limit_bytes;
+    }
+}
+
+static int64_t step_without_limit(searcher *s)
+{
+    if (!s->met_limit || gap_ns(s) <= s->goal->bound_ns / NEGLIGIBLE_GAP)
+        return 0;
+    run_pass(s, (pass){true, BEST, BEST, 8, 8, 4, false, false}, DT_UNLIMITED);
+    int64_t step_ns = s->latest.step_ns;
+    run_pass(s, (pass){false, LATEST, LATEST, 8, 8, 4, false, false}, DT_UNLIMITED);
+    return dt_min(step_ns, s->latest.step_ns);
+}
+
+/* Slack below the order's own peak is free. A higher peak has to earn its place. */
+static dt_status add_slack(searcher *s, dt_error *err)
+{
+    const dt_search_goal *goal = s->goal;
+    dt_candidate *best = &s->best;
+    copy_candidate(s, best, &s->latest);
+    DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, best->peak_bytes, best->tasks,
+                          &best->peak_bytes, err));
+    if (goal->limit_bytes - best->peak_bytes > best->peak_bytes / NEGLIGIBLE_MEMORY) {
+        DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, goal->limit_bytes, s->latest.tasks,
+                              &s->latest.peak_bytes, err));
+        int64_t stressed_ns = step_of(s, best->tasks, true);
+        if (step_of(s, s->latest.tasks, true) < stressed_ns - stressed_ns / NEGLIGIBLE_TOLERANCE)
+            copy_candidate(s, &s->latest, best);
+    }
+    best->step_ns = step_of(s, best->tasks, false);
+    return DT_OK;
+}
+
+static void start_from_given_orders(searcher *s)
+{
+    const dt_search_goal *goal = s->goal;
+    size_t size = goal->tasks->count * sizeof *s->start;
+    memcpy(s->best.tasks, goal->lean, size);
+    s->best.step_ns = step_of(s, goal->lean, false);
+    s->best.peak_bytes = goal->lean_peak_bytes;
+    for (uint32_t t = 0; t < goal->tasks->count; t++)
+        s->start[t] = s->latest.tasks[t] = t;
+    s->latest.step_ns = step_of(s, s->start, false);
+    s->latest.peak_bytes = goal->own_peak_bytes;
+    keep_latest_if_better(s);
+    if (goal->own_peak_bytes > goal->limit_bytes)
+        memcpy(s->start, goal->lean, size);
+}
+
+static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *order,
+                        int64_t *unlimited_step_ns, dt_error *err)
+{
+    uint32_t count = goal->tasks->count;
+    searcher s = {
+        .goal = goal,
+        .dispatcher = dt_dispatcher_new(goal->tasks, arena),
+        .urgency = dt_urgency_new(goal->tasks, arena),
+        .best.tasks = order,
+        .latest.tasks = DT_NEW(arena, uint32_t, count),
+        .start = DT_NEW(arena, uint32_t, count),
+        .guide = DT_NEW(arena, uint32_t, count),
+        .reference = DT_NEW(arena, uint32_t, count),
+        .result = DT_NEW(arena, uint32_t, count),
+        .end_ns = DT_NEW(arena, int64_t, count),
+        .clock_ns = DT_NEW(arena, int64_t, goal->tasks->stream_count),
+    };
+    if (arena->failed)
+        return DT_NO_MEMORY(err);
+    start_from_given_orders(&s);
+    shorten_step(&s);
+    int64_t unlimited_ns = goal->effort ? step_without_limit(&s) : 0;
+    if (goal->effort)
+        lower_peak(&s);
+    DT_TRY(add_slack(&s, err));
+    *unlimited_step_ns = unlimited_ns < s.best.step_ns ? unlimited_ns : 0;
+    return DT_OK;
+}
+
+dt_status dt_search(const dt_search_goal *goal, uint32_t *order, int64_t *unlimited_step_ns,
+                    dt_error *err)
+{
+    dt_arena arena = {0};
+    dt_status status = search(goal, &arena, order, unlimited_step_ns, err);
+    dt_arena_free(&arena);
+    return status;
+}

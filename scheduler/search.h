@@ -1,0 +1,27 @@
+/* Finds the order of tasks with the shortest step within a memory limit. Among equally fast orders
+ * it prefers less memory, and spends memory on slack only where that pays. */
+#ifndef DT_SCHEDULER_SEARCH_H
+#define DT_SCHEDULER_SEARCH_H
+
+#include "scheduler/tasks.h"
+
+typedef struct {
+    uint32_t *tasks;
+    int64_t step_ns, peak_bytes;
+} dt_candidate;
+
+typedef struct {
+    const dt_tasks *tasks, *mirror;
+    const uint32_t *lean; /* an order that fits the limit */
+    int64_t lean_peak_bytes;
+    int64_t own_peak_bytes; /* of the order in which the tasks are numbered */
+    int64_t limit_bytes;
+    int64_t bound_ns; /* the search stops when it gets here */
+    int effort;
+} dt_search_goal;
+
+/* `*unlimited_step_ns` gets a shorter step found without the limit, or 0. */
+dt_status dt_search(const dt_search_goal *goal, uint32_t *order, int64_t *unlimited_step_ns,
+                    dt_error *err);
+
+#endif

@@ -1,0 +1,158 @@
+#include "scheduler/simulate.h"
+
+#include "core/number.h"
+
+typedef struct {
+    const dt_graph *graph;
+    uint32_t *seen_by; /* by storage: the last node that listed it, plus one */
+    uint32_t *items;   /* NULL while only counting */
+    uint32_t count;
+} use_collector;
+
+static void use_outputs(use_collector *collector, uint32_t user, uint32_t holder)
+{
+    const dt_node *node = &collector->graph->nodes[holder];
+    for (uint32_t k = 0; k < node->output_count; k++) {
+        uint32_t storage = node->outputs[k].storage;
+        if (storage == DT_NONE || collector->seen_by[storage] == user + 1)
+            continue;
+        if (holder == user && collector->graph->storages[storage].owner != user)
+            continue; /* making a view is not a read */
+        collector->seen_by[storage] = user + 1;
+        if (collector->items)
+            collector->items[collector->count] = storage;
+        collector->count++;
+    }
+}
+
+static void use_inputs(use_collector *collector, uint32_t user, uint32_t reader)
+{
+    const dt_node *node = &collector->graph->nodes[reader];
+    for (uint32_t k = 0; k < node->input_count; k++)
+        use_outputs(collector, user, node->needs[k]);
+}
+
+static void collect_uses(use_collector *collector, uint32_t *starts)
+{
+    for (uint32_t i = 0; i < collector->graph->node_count; i++) {
+        const dt_node *node = &collector->graph->nodes[i];
+        if (!node->is_input)
+            use_outputs(collector, i, i);
+        use_inputs(collector, i, i);
+        if (node->awaits != DT_NONE) /* a collective reads its inputs until it ends */
+            use_inputs(collector, i, node->awaits);
+        starts[i + 1] = collector->count;
+    }
+}
+
+dt_status dt_simulator_init(const dt_graph *graph, const int64_t *node_ns, dt_simulator *simulator,
+                            dt_error *err)
+{
+    *simulator = (dt_simulator){.graph = graph, .node_ns = node_ns};
+    dt_arena *arena = &simulator->arena;
+    simulator->own_order = DT_NEW(arena, uint32_t, graph->node_count);
+    simulator->uses.starts = DT_NEW(arena, uint32_t, (size_t)graph->node_count + 1);
+    use_collector counter = {graph, DT_NEW(arena, uint32_t, graph->storage_count), NULL, 0};
+    if (arena->failed)
+        return DT_NO_MEMORY(err);
+    collect_uses(&counter, simulator->uses.starts);
+    simulator->uses.items = DT_NEW(arena, uint32_t, counter.count);
+    use_collector filler = {graph, DT_NEW(arena, uint32_t, graph->storage_count),
+                            simulator->uses.items, 0};
+    if (arena->failed)
+        return DT_NO_MEMORY(err);
+    collect_uses(&filler, simulator->uses.starts);
+
+    for (uint32_t i = 0; i < graph->node_count; i++)
+        if (!graph->nodes[i].is_input)
+            simulator->own_order[simulator->order_length++] = i;
+    for (uint32_t s = 0; s < graph->storage_count; s++)
+        if (graph->nodes[graph->storages[s].owner].is_input)
+            simulator->input_bytes += graph->storages[s].size_bytes;
+    return DT_OK;
+}
+
+void dt_simulator_free(dt_simulator *simulator)
+{
+    dt_arena_free(&simulator->arena);
+}
+
+static void simulate_time(const dt_simulator *simulator, const uint32_t *order, int64_t *clock_ns,
+                          dt_timeline *timeline)
+{
+    int64_t step_ns = 0;
+    int64_t compute_ns = 0;
+    for (uint32_t position = 0; position < simulator->order_length; position++) {
+        uint32_t i = order[position];
+        const dt_node *node = &simulator->graph->nodes[i];
+        uint32_t stream = dt_node_stream(node);
+        dt_event *event = &timeline->events[i];
+        event->issue_ns = clock_ns[0];
+        event->start_ns = dt_max(clock_ns[0], clock_ns[stream]);
+        if (node->awaits != DT_NONE)
+            event->start_ns = dt_max(event->start_ns, timeline->events[node->awaits].start_ns +
+                                                          simulator->node_ns[node->awaits]);
+        clock_ns[stream] = event->start_ns + simulator->node_ns[i];
+        step_ns = dt_max(step_ns, clock_ns[stream]);
+        compute_ns += stream == 0 ? simulator->node_ns[i] : 0;
+    }
+    timeline->score.step_ns = step_ns;
+    timeline->score.exposed_ns = step_ns - compute_ns;
+}
+
+static void simulate_memory(const dt_simulator *simulator, const uint32_t *order,
+                            dt_timeline *timeline)
+{
+    const dt_storage *storages = simulator->graph->storages;
+    for (uint32_t s = 0; s < simulator->graph->storage_count; s++)
+        timeline->last_use[s] = DT_NONE;
+    for (uint32_t position = 0; position < simulator->order_length; position++)
+        DT_EACH (s, simulator->uses, order[position])
+            timeline->last_use[*s] = storages[*s].is_kept ? DT_NONE : position;
+
+    int64_t live_bytes = timeline->score.peak_bytes = simulator->input_bytes;
+    timeline->peak_position = DT_NONE;
+    for (uint32_t position = 0; position < simulator->order_length; position++) {
+        uint32_t i = order[position];
+        int64_t freed_bytes = 0;
+        DT_EACH (s, simulator->uses, i) {
+            live_bytes += storages[*s].owner == i ? storages[*s].size_bytes : 0;
+            freed_bytes += timeline->last_use[*s] == position ? storages[*s].size_bytes : 0;
+        }
+        timeline->events[i].live_bytes = live_bytes;
+        if (live_bytes > timeline->score.peak_bytes) {
+            timeline->score.peak_bytes = live_bytes;
+            timeline->peak_position = position;
+        }
+        live_bytes -= freed_bytes;
+    }
+}
+
+dt_status dt_simulate(const dt_simulator *simulator, const uint32_t *order, dt_arena *arena,
+                      dt_timeline *out, dt_error *err)
+{
+    const dt_graph *graph = simulator->graph;
+    dt_timeline timeline = {
+        .events = DT_NEW(arena, dt_event, graph->node_count),
+        .last_use = DT_NEW(arena, uint32_t, graph->storage_count),
+    };
+    int64_t *clock_ns = DT_NEW(arena, int64_t, (size_t)graph->group_count + 1);
+    if (arena->failed)
+        return DT_NO_MEMORY(err);
+    simulate_time(simulator, order, clock_ns, &timeline);
+    simulate_memory(simulator, order, &timeline);
+    *out = timeline;
+    return DT_OK;
+}
+
+dt_status dt_simulate_score(const dt_simulator *simulator, const uint32_t *order, dt_score *out,
+                            dt_error *err)
+{
+    dt_arena scratch = {0};
+    dt_timeline timeline;
+    dt_status status = dt_simulate(simulator, order, &scratch, &timeline, err);
+    if (status == DT_OK)
+        *out = timeline.score;
+    dt_arena_free(&scratch);
+    return status;
+}

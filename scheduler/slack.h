@@ -1,0 +1,13 @@
+/* Makes an order tolerate wrong estimates: collectives are issued earlier and waited for later,
+ * as far as memory allows. Every stream keeps its sequence, so whatever the true costs are, the
+ * step cannot get longer. */
+#ifndef DT_SCHEDULER_SLACK_H
+#define DT_SCHEDULER_SLACK_H
+
+#include "scheduler/tasks.h"
+
+/* `order` is an order of `tasks` that fits `limit_bytes`, and is rewritten in place. */
+dt_status dt_slack_widen(const dt_tasks *tasks, const dt_tasks *mirror, int64_t limit_bytes,
+                         uint32_t *order, int64_t *peak_bytes, dt_error *err);
+
+#endif

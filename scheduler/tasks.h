@@ -1,0 +1,57 @@
+/* The graph as the searches see it. A node that takes no time and no memory is best run as soon as
+ * it can be, so it is folded into the task that it waits for: about half the nodes of a real graph.
+ *
+ * A task may wait for a transfer, then computes, then may start a transfer. A buffer is live from
+ * its first user to its last. Both rules read the same backwards, so every search can also run on
+ * the mirror image of the problem. */
+#ifndef DT_SCHEDULER_TASKS_H
+#define DT_SCHEDULER_TASKS_H
+
+#include "scheduler/simulate.h"
+
+typedef struct {
+    int64_t compute_ns;
+    int64_t transfer_ns;
+    uint32_t stream; /* of its transfer, from 1; 0 if it starts none */
+    uint32_t awaits; /* the task whose transfer it waits for, or DT_NONE */
+} dt_task;
+
+typedef struct {
+    int64_t size_bytes;
+    bool is_live_at_start, is_live_at_end;
+} dt_buffer;
+
+typedef struct {
+    uint32_t count, buffer_count;
+    uint32_t stream_count; /* with the compute stream */
+    dt_task *items;
+    dt_lists before, after; /* direct dependencies; a wait's include its transfer's task */
+    dt_buffer *buffers;
+    dt_lists uses, users; /* buffers by task, and tasks by buffer */
+    int64_t start_bytes, end_bytes;
+    bool is_mirror;
+    dt_lists nodes; /* by task; list number `count` has the nodes that come before any task */
+} dt_tasks;
+
+/* Tasks are numbered in the graph's own order. `is_cautious` adds dependencies that the file does
+ * not state but a real run relies on; a lower bound must do without them. */
+dt_status dt_tasks_build(const dt_simulator *simulator, bool is_cautious, dt_arena *arena,
+                         dt_tasks *out, dt_error *err);
+
+/* The same problem with time reversed. An order of it, read backwards, is an order of `tasks` with
+ * the same peak, and about the same step. */
+dt_status dt_tasks_mirror(const dt_tasks *tasks, dt_arena *arena, dt_tasks *out, dt_error *err);
+
+/* The task at `position` in the graph's own order, or in its reverse for a mirror. */
+static inline uint32_t dt_tasks_natural(const dt_tasks *tasks, uint32_t position)
+{
+    return tasks->is_mirror ? tasks->count - 1 - position : position;
+}
+
+/* Copies an order, reversed for a mirror. That turns it either way. */
+void dt_tasks_orient(const dt_tasks *tasks, const uint32_t *from, uint32_t *to);
+
+/* Turns an order of tasks into one of nodes. */
+void dt_tasks_expand(const dt_tasks *tasks, const uint32_t *order, uint32_t *node_order);
+
+#endif
