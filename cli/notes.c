@@ -1,0 +1,52 @@
+#include "cli/notes.h"
+
+#include "cli/print.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdarg.h>
+
+void add_note(cli_notes *notes, const char *format, ...)
+{
+    assert(notes->count < MAX_NOTES);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(notes->texts[notes->count++], sizeof notes->texts[0], format, arguments);
+    va_end(arguments);
+}
+
+void add_cost_notes(cli_notes *notes, const dt_costs *costs, const cli_arguments *arguments)
+{
+    if (costs->missing_count)
+        add_note(notes,
+                 "%" PRIu32
+                 " node%s without cost_us counted as 0; --costs auto estimates such nodes.",
+                 costs->missing_count, plural(costs->missing_count));
+    if (costs->unknown_count)
+        add_note(notes,
+                 "%" PRIu32
+                 " node%s with an unknown operator or unexpected shapes costed by bytes alone; "
+                 "'dovetail estimate' marks each.",
+                 costs->unknown_count, plural(costs->unknown_count));
+    bool names_hardware = arguments->values[FLAG_DEVICE] || arguments->values[FLAG_NETWORK];
+    if (names_hardware && costs->given_count && !costs->modelled_count)
+        add_note(notes, "The graph's own costs were used, so the hardware made no difference; "
+                        "--costs model estimates for it.");
+}
+
+void print_notes(const cli_notes *notes)
+{
+    for (int k = 0; k < notes->count; k++) {
+        printf("Note: ");
+        print_text(notes->texts[k], 0);
+        printf("\n");
+    }
+}
+
+void write_notes(const cli_notes *notes, dt_writer *writer)
+{
+    dt_write_array(writer, "notes");
+    for (int k = 0; k < notes->count; k++)
+        dt_write_string(writer, NULL, notes->texts[k]);
+    dt_write_array_end(writer);
+}

@@ -1,0 +1,21 @@
+/* Sentences that qualify a result, the same in tables and in JSON. */
+#ifndef DT_CLI_NOTES_H
+#define DT_CLI_NOTES_H
+
+#include "cli/command.h"
+#include "core/costs.h"
+
+enum { MAX_NOTES = 8 };
+
+/* Starts zeroed. */
+typedef struct {
+    char texts[MAX_NOTES][400];
+    int count;
+} cli_notes;
+
+DT_PRINTF(2, 3) void add_note(cli_notes *notes, const char *format, ...);
+void add_cost_notes(cli_notes *notes, const dt_costs *costs, const cli_arguments *arguments);
+void print_notes(const cli_notes *notes);
+void write_notes(const cli_notes *notes, dt_writer *writer);
+
+#endif

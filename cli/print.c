@@ -1,0 +1,74 @@
+#include "cli/print.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+enum { MAX_COLUMN_WIDTH = 56 };
+
+static int text_width(const char *text)
+{
+    int width = 0;
+    for (; *text; text++)
+        width += ((unsigned char)*text & 0xC0) != 0x80;
+    return width;
+}
+
+static void put_safely(const char *text, bool keeps_lines, FILE *stream)
+{
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        bool is_c1_control = at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0;
+        bool is_control = (*at < ' ' || *at == 0x7F) && !(keeps_lines && *at == '\n');
+        (void)putc(is_control || is_c1_control ? '?' : *at, stream);
+        at += is_c1_control;
+    }
+}
+
+void print_text(const char *text, int width)
+{
+    put_safely(text, false, stdout);
+    printf("%*s", (int)dt_max(0, width - text_width(text)), "");
+}
+
+int widen_for(int width, const char *text)
+{
+    return (int)dt_max(width, dt_min(text_width(text), MAX_COLUMN_WIDTH));
+}
+
+void print_error(const dt_error *err)
+{
+    (void)fputs("dovetail: ", stderr);
+    put_safely(err->message, true, stderr);
+    (void)fputs("\n", stderr);
+}
+
+void print_cost_origin(const dt_costs *costs)
+{
+    printf("Costs: ");
+    if (costs->given_count || !costs->modelled_count)
+        printf("%" PRIu32 " given%s", costs->given_count, costs->modelled_count ? ", " : "");
+    if (costs->modelled_count) {
+        printf("%" PRIu32 " modelled for ", costs->modelled_count);
+        print_text(costs->device_name, 0);
+        printf(" on ");
+        print_text(costs->network_name, 0);
+    }
+    if (costs->missing_count)
+        printf(", %" PRIu32 " missing", costs->missing_count);
+    printf(".");
+}
+
+dt_status start_json(dt_writer *writer, dt_error *err)
+{
+    dt_output *output = NULL;
+    DT_TRY(dt_output_attach(STDOUT_FILENO, "standard output", &output, err));
+    dt_write_start(writer, output);
+    return DT_OK;
+}
+
+dt_status finish_json(dt_writer *writer, dt_error *err)
+{
+    dt_write_finish(writer);
+    dt_status status = dt_output_commit(writer->output, err);
+    dt_output_free(writer->output);
+    return status;
+}

@@ -1,0 +1,30 @@
+/* Output for people and for programs. */
+#ifndef DT_CLI_PRINT_H
+#define DT_CLI_PRINT_H
+
+#include "core/costs.h"
+#include "core/json_write.h"
+
+#include <stdio.h>
+
+/* Users' text, padded to `width` characters. Control characters, which could drive the terminal,
+ * are shown as '?'. */
+void print_text(const char *text, int width);
+/* The larger of `width` and the text's width, up to a limit that keeps a table readable. */
+int widen_for(int width, const char *text);
+
+void print_error(const dt_error *err);
+
+/* One sentence on where the costs came from. */
+void print_cost_origin(const dt_costs *costs);
+
+static inline const char *plural(uint32_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
+/* A JSON object on standard output. */
+dt_status start_json(dt_writer *writer, dt_error *err);
+dt_status finish_json(dt_writer *writer, dt_error *err);
+
+#endif

@@ -1,0 +1,210 @@
+#include "cli/report.h"
+
+#include "cli/notes.h"
+#include "cli/print.h"
+#include "scheduler/diagnose.h"
+
+#include <inttypes.h>
+
+static const char *stream_name(const dt_graph *graph, uint32_t stream)
+{
+    return stream ? graph->groups[stream - 1].name : "compute";
+}
+
+static bool is_listed(const dt_diagnosis *diagnosis, uint32_t stream)
+{
+    return stream == 0 || diagnosis->streams[stream].collective_count > 0;
+}
+
+static double percent(int64_t part, int64_t whole)
+{
+    return whole ? 100.0 * (double)part / (double)whole : 0;
+}
+
+static void add_plan_notes(cli_notes *notes, const dt_plan *plan)
+{
+    const dt_graph *graph = plan->graph;
+    if (graph->collective_count == 0) {
+        add_note(notes, "The graph has no collectives, so there was nothing to overlap.");
+        return;
+    }
+    uint32_t fence_count = 0;
+    const char *first_fence = "";
+    for (uint32_t i = graph->node_count; i-- > 0;) {
+        fence_count += graph->nodes[i].is_fence;
+        first_fence = graph->nodes[i].is_fence ? graph->nodes[i].name : first_fence;
+    }
+    if (fence_count)
+        add_note(notes,
+                 "No collective moves past %" PRIu32 " node%s that may have hidden effects, "
+                 "starting with '%.100s'.",
+                 fence_count, plural(fence_count), first_fence);
+}
+
+static void print_scores(const dt_plan *plan, const char *title)
+{
+    const dt_score *before = &plan->original;
+    const dt_score *after = &plan->score;
+    printf("%-12s %14s %14s\n", "", "input order", title);
+    printf("%-12s %14s %14s", "step", dt_label_time(before->step_ns).text,
+           dt_label_time(after->step_ns).text);
+    if (after->step_ns > 0 && after->step_ns != before->step_ns)
+        printf("   %.2f times as fast", (double)before->step_ns / (double)after->step_ns);
+    printf("\n%-12s %14s %14s\n", "exposed", dt_label_time(before->exposed_ns).text,
+           dt_label_time(after->exposed_ns).text);
+    printf("%-12s %14s %14s", "peak memory", dt_label_bytes(before->peak_bytes).text,
+           dt_label_bytes(after->peak_bytes).text);
+    if (plan->limit_bytes != DT_UNLIMITED)
+        printf("   the limit is %s", dt_label_bytes(plan->limit_bytes).text);
+    printf("\n%-12s %14s %14s   ", "lower bound", "", dt_label_time(plan->lower_bound_ns).text);
+    double gap = percent(after->step_ns - plan->lower_bound_ns, plan->lower_bound_ns);
+    if (after->step_ns == plan->lower_bound_ns)
+        printf("no order is faster\n");
+    else
+        printf("the step is %s%.2f%% above it\n", gap < 0.01 ? "under " : "",
+               gap < 0.01 ? 0.01 : gap);
+}
+
+static void print_streams(const dt_plan *plan, const dt_diagnosis *diagnosis)
+{
+    const dt_graph *graph = plan->graph;
+    int width = 12;
+    for (uint32_t stream = 1; stream <= graph->group_count; stream++)
+        width = widen_for(width, stream_name(graph, stream));
+    printf("\n%-*s %14s %14s %14s %14s\n", width, "stream", "collectives", "busy", "of the step",
+           "critical path");
+    for (uint32_t stream = 0; stream <= graph->group_count; stream++) {
+        const dt_stream_load *load = &diagnosis->streams[stream];
+        if (!is_listed(diagnosis, stream))
+            continue;
+        print_text(stream_name(graph, stream), width);
+        printf(" %14.0" PRIu32 " %14s %13.1f%% %13.1f%%\n", load->collective_count,
+               dt_label_time(load->busy_ns).text, percent(load->busy_ns, plan->score.step_ns),
+               percent(load->critical_ns, plan->score.step_ns));
+    }
+}
+
+static void print_limit(const dt_plan *plan, const dt_diagnosis *diagnosis)
+{
+    uint32_t stream = diagnosis->limiting_stream;
+    printf("\nThe step is limited by ");
+    if (diagnosis->is_limited_by_memory)
+        printf("memory: with a higher --memory-limit it can take %s.\nAfter that, by ",
+               dt_label_time(plan->unlimited_step_ns).text);
+    printf(stream ? "the stream of group '" : "the ");
+    print_text(stream_name(plan->graph, stream), 0);
+    printf("%s, with %.1f%% of the critical path.\n", stream ? "'" : " stream",
+           percent(diagnosis->streams[stream].critical_ns, plan->score.step_ns));
+}
+
+static void print_exposures(const dt_plan *plan, const dt_diagnosis *diagnosis)
+{
+    const dt_graph *graph = plan->graph;
+    if (diagnosis->exposure_count == 0) {
+        printf("No collective is exposed.\n");
+        return;
+    }
+    const char *heading = "most exposed collectives";
+    int name_width = widen_for(0, heading);
+    int group_width = widen_for(0, "group");
+    for (uint32_t k = 0; k < diagnosis->exposure_count; k++) {
+        const dt_node *node = &graph->nodes[diagnosis->exposures[k].node];
+        name_width = widen_for(name_width, node->name);
+        group_width = widen_for(group_width, graph->groups[node->group].name);
+    }
+    printf("\n%-*s  %-*s %12s %12s\n", name_width, heading, group_width, "group", "exposed",
+           "takes");
+    for (uint32_t k = 0; k < diagnosis->exposure_count; k++) {
+        dt_exposure exposure = diagnosis->exposures[k];
+        const dt_node *node = &graph->nodes[exposure.node];
+        print_text(node->name, name_width);
+        printf("  ");
+        print_text(graph->groups[node->group].name, group_width);
+        printf(" %12s %12s\n", dt_label_time(exposure.exposed_ns).text,
+               dt_label_time(plan->costs->node_ns[exposure.node]).text);
+    }
+}
+
+static void print_table(const dt_plan *plan, const char *title, const dt_diagnosis *diagnosis,
+                        const cli_notes *notes)
+{
+    const dt_graph *graph = plan->graph;
+    print_text(graph->path, 0);
+    printf(": %" PRIu32 " node%s, %" PRIu32 " collective%s. The %s is valid.\n", graph->node_count,
+           plural(graph->node_count), graph->collective_count, plural(graph->collective_count),
+           title);
+    print_cost_origin(plan->costs);
+    printf(" All times are simulated.\n");
+    print_notes(notes);
+    printf("\n");
+    print_scores(plan, title);
+    print_streams(plan, diagnosis);
+    print_limit(plan, diagnosis);
+    print_exposures(plan, diagnosis);
+}
+
+static void write_diagnosis(const dt_plan *plan, const dt_diagnosis *diagnosis, dt_writer *writer)
+{
+    const dt_graph *graph = plan->graph;
+    uint32_t limiting = diagnosis->limiting_stream;
+    const char *limiter = limiting ? "communication" : "compute";
+    dt_write_string(writer, "limited_by", diagnosis->is_limited_by_memory ? "memory" : limiter);
+    dt_write_string(writer, "limiting_group", limiting ? stream_name(graph, limiting) : NULL);
+    if (diagnosis->is_limited_by_memory)
+        dt_write_us(writer, "step_with_more_memory_us", plan->unlimited_step_ns);
+    else
+        dt_write_string(writer, "step_with_more_memory_us", NULL);
+    dt_write_array(writer, "streams");
+    for (uint32_t stream = 0; stream <= graph->group_count; stream++) {
+        if (!is_listed(diagnosis, stream))
+            continue;
+        dt_write_object(writer, NULL);
+        dt_write_string(writer, "group", stream ? stream_name(graph, stream) : NULL);
+        dt_write_integer(writer, "collectives", diagnosis->streams[stream].collective_count);
+        dt_write_us(writer, "busy_us", diagnosis->streams[stream].busy_ns);
+        dt_write_us(writer, "critical_us", diagnosis->streams[stream].critical_ns);
+        dt_write_object_end(writer);
+    }
+    dt_write_array_end(writer);
+    dt_write_array(writer, "most_exposed");
+    for (uint32_t k = 0; k < diagnosis->exposure_count; k++) {
+        dt_exposure exposure = diagnosis->exposures[k];
+        dt_write_object(writer, NULL);
+        dt_write_string(writer, "name", graph->nodes[exposure.node].name);
+        dt_write_string(writer, "group", graph->groups[graph->nodes[exposure.node].group].name);
+        dt_write_us(writer, "exposed_us", exposure.exposed_ns);
+        dt_write_us(writer, "cost_us", plan->costs->node_ns[exposure.node]);
+        dt_write_object_end(writer);
+    }
+    dt_write_array_end(writer);
+}
+
+dt_status print_report(const dt_plan *plan, const char *title, const cli_arguments *arguments,
+                       dt_error *err)
+{
+    const dt_graph *graph = plan->graph;
+    dt_diagnosis diagnosis;
+    DT_TRY(dt_diagnose(plan, &diagnosis, err));
+    cli_notes notes = {0};
+    add_plan_notes(&notes, plan);
+    add_cost_notes(&notes, plan->costs, arguments);
+    if (plan->early_host_read.reader != DT_NONE)
+        add_note(&notes,
+                 "'%.100s' now reads the non-blocking copy '%.100s' before the host has waited for "
+                 "the device, and may get stale values.",
+                 graph->nodes[plan->early_host_read.reader].name,
+                 graph->nodes[plan->early_host_read.copy].name);
+    if (!arguments->values[FLAG_JSON]) {
+        print_table(plan, title, &diagnosis, &notes);
+        return DT_OK;
+    }
+    dt_writer writer;
+    DT_TRY(start_json(&writer, err));
+    dt_write_string(&writer, "name", graph->name);
+    dt_write_integer(&writer, "nodes", graph->node_count);
+    dt_write_integer(&writer, "collectives", graph->collective_count);
+    dt_plan_write_figures(plan, &writer);
+    write_diagnosis(plan, &diagnosis, &writer);
+    write_notes(&notes, &writer);
+    return finish_json(&writer, err);
+}

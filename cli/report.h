@@ -1,0 +1,21 @@
+/* What `schedule` and `check` produce from a plan. */
+#ifndef DT_CLI_REPORT_H
+#define DT_CLI_REPORT_H
+
+#include "cli/command.h"
+#include "core/plan.h"
+
+/* Refuses outputs that would overwrite an input or each other. */
+dt_status check_output_paths(const cli_arguments *arguments, dt_error *err);
+/* Writes every file that was asked for, or none. `title` names the plan's order. */
+dt_status save_outputs(const dt_plan *plan, const char *title, const cli_arguments *arguments,
+                       dt_error *err);
+
+/* Chrome trace JSON with the timelines of the input order and of the plan's. */
+dt_status write_trace(const dt_plan *plan, const char *title, dt_output *output, dt_error *err);
+
+/* The table or the JSON on standard output. */
+dt_status print_report(const dt_plan *plan, const char *title, const cli_arguments *arguments,
+                       dt_error *err);
+
+#endif

@@ -1,0 +1,40 @@
+#include "cli/report.h"
+
+static dt_status run(const cli_arguments *arguments, dt_error *err)
+{
+    DT_TRY(check_output_paths(arguments, err));
+    dt_graph *graph = NULL;
+    dt_costs *costs = NULL;
+    dt_plan *plan = NULL;
+    dt_status status = dt_graph_load(arguments->operands[0], &graph, err);
+    if (status == DT_OK)
+        status = dt_estimate(graph, arguments->options, &costs, err);
+    if (status == DT_OK)
+        status = dt_schedule(graph, costs, arguments->options, &plan, err);
+    if (status == DT_OK)
+        status = save_outputs(plan, "schedule", arguments, err);
+    if (status == DT_OK)
+        status = print_report(plan, "schedule", arguments, err);
+    dt_plan_free(plan);
+    dt_costs_free(costs);
+    dt_graph_free(graph);
+    return status;
+}
+
+const cli_command schedule_command = {
+    .name = "schedule",
+    .operands = "GRAPH",
+    .min_operands = 1,
+    .max_operands = 1,
+    .flags = COST_FLAGS | FLAG_BIT(FLAG_MEMORY_LIMIT) | FLAG_BIT(FLAG_EFFORT) |
+             FLAG_BIT(FLAG_OUTPUT) | FLAG_BIT(FLAG_ORDER) | FLAG_BIT(FLAG_TRACE),
+    .summary = "find a faster order within a memory limit",
+    .description =
+        "Reorders a rank's graph so that collectives run behind compute, and says how close\n"
+        "to optimal the result is. Memory never passes the limit, which by default is the\n"
+        "input order's own peak. Output files whose names end in .gz are compressed.\n",
+    .examples =
+        "  dovetail schedule graph.json.gz -o plan.json\n"
+        "  dovetail schedule graph.json.gz --device B200 --memory-limit +25% --trace t.json\n",
+    .run = run,
+};

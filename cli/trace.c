@@ -1,0 +1,144 @@
+/* Each order is a process, with a thread for each stream, one for stalls, and a memory counter. */
+#include "cli/report.h"
+
+#include "scheduler/simulate.h"
+
+#include <stdio.h>
+
+typedef struct {
+    dt_writer writer;
+    const dt_simulator *simulator;
+    int process;
+} tracer;
+
+/* Perfetto takes thread 0 for the idle task, and wants thread ids to differ between processes. */
+static int64_t thread_id(const tracer *t, uint32_t track)
+{
+    return (int64_t)t->process * 10000 + track + 1;
+}
+
+static uint32_t track_of_stream(uint32_t stream)
+{
+    return stream ? stream + 1 : 0;
+}
+
+enum { STALL_TRACK = 1 };
+
+static void open_event(tracer *t, const char *phase, const char *name, uint32_t track)
+{
+    dt_write_line(&t->writer);
+    dt_write_object(&t->writer, NULL);
+    dt_write_string(&t->writer, "ph", phase);
+    dt_write_string(&t->writer, "name", name);
+    dt_write_integer(&t->writer, "pid", t->process);
+    dt_write_integer(&t->writer, "tid", thread_id(t, track));
+}
+
+static void close_event_with_arguments(tracer *t)
+{
+    dt_write_object_end(&t->writer);
+    dt_write_object_end(&t->writer);
+}
+
+static void write_name(tracer *t, const char *what, uint32_t track, const char *name)
+{
+    open_event(t, "M", what, track);
+    dt_write_object(&t->writer, "args");
+    dt_write_string(&t->writer, "name", name);
+    close_event_with_arguments(t);
+}
+
+static void write_slice(tracer *t, const char *category, const dt_node *node, uint32_t track,
+                        int64_t start_ns, int64_t duration_ns)
+{
+    open_event(t, "X", node->name, track);
+    dt_write_string(&t->writer, "cat", category);
+    dt_write_us(&t->writer, "ts", start_ns);
+    dt_write_us(&t->writer, "dur", duration_ns);
+    dt_write_object(&t->writer, "args");
+    dt_write_string(&t->writer, "op", dt_node_op_name(t->simulator->graph, node));
+    close_event_with_arguments(t);
+}
+
+static void write_memory(tracer *t, int64_t time_ns, int64_t live_bytes)
+{
+    open_event(t, "C", "memory", 0);
+    dt_write_us(&t->writer, "ts", time_ns);
+    dt_write_object(&t->writer, "args");
+    dt_write_integer(&t->writer, "bytes", live_bytes);
+    close_event_with_arguments(t);
+}
+
+static void write_nodes(tracer *t, const uint32_t *order, const dt_event *events)
+{
+    const dt_node *nodes = t->simulator->graph->nodes;
+    for (uint32_t position = 0; position < t->simulator->order_length; position++) {
+        const dt_node *node = &nodes[order[position]];
+        dt_event event = events[order[position]];
+        int64_t cost_ns = t->simulator->node_ns[order[position]];
+        if (node->awaits != DT_NONE && event.start_ns > event.issue_ns)
+            write_slice(t, "stall", &nodes[node->awaits], STALL_TRACK, event.issue_ns,
+                        event.start_ns - event.issue_ns);
+        if (cost_ns > 0 || node->group != DT_NONE)
+            write_slice(t, node->group == DT_NONE ? "compute" : "collective", node,
+                        track_of_stream(dt_node_stream(node)), event.start_ns, cost_ns);
+    }
+}
+
+/* Nodes that take no time share a moment, which shows the highest of them. */
+static void write_memory_track(tracer *t, const uint32_t *order, const dt_timeline *timeline)
+{
+    int64_t moment_ns = 0;
+    int64_t highest_bytes = t->simulator->input_bytes;
+    int64_t shown_bytes = -1;
+    for (uint32_t position = 0; position < t->simulator->order_length; position++) {
+        dt_event event = timeline->events[order[position]];
+        if (event.issue_ns > moment_ns) {
+            if (highest_bytes != shown_bytes)
+                write_memory(t, moment_ns, shown_bytes = highest_bytes);
+            moment_ns = event.issue_ns;
+            highest_bytes = 0;
+        }
+        highest_bytes = dt_max(highest_bytes, event.live_bytes);
+    }
+    write_memory(t, moment_ns, highest_bytes);
+}
+
+static dt_status write_process(tracer *t, const char *name, const uint32_t *order, dt_error *err)
+{
+    const dt_graph *graph = t->simulator->graph;
+    dt_arena arena = {0};
+    dt_timeline timeline;
+    dt_status status = dt_simulate(t->simulator, order, &arena, &timeline, err);
+    if (status == DT_OK) {
+        t->process++;
+        write_name(t, "process_name", 0, name);
+        write_name(t, "thread_name", track_of_stream(0), "compute");
+        write_name(t, "thread_name", STALL_TRACK, "stalls");
+        for (uint32_t k = 0; k < graph->group_count; k++)
+            write_name(t, "thread_name", track_of_stream(k + 1), graph->groups[k].name);
+        write_nodes(t, order, timeline.events);
+        write_memory_track(t, order, &timeline);
+    }
+    dt_arena_free(&arena);
+    return status;
+}
+
+dt_status write_trace(const dt_plan *plan, const char *title, dt_output *output, dt_error *err)
+{
+    dt_simulator simulator;
+    tracer t = {.simulator = &simulator};
+    char after[64];
+    (void)snprintf(after, sizeof after, "after: %s (simulated)", title);
+    dt_status status = dt_simulator_init(plan->graph, plan->costs->node_ns, &simulator, err);
+    dt_write_start(&t.writer, output);
+    dt_write_array(&t.writer, "traceEvents");
+    if (status == DT_OK)
+        status = write_process(&t, "before: input order (simulated)", simulator.own_order, err);
+    if (status == DT_OK)
+        status = write_process(&t, after, plan->order, err);
+    dt_write_array_end(&t.writer);
+    dt_write_finish(&t.writer);
+    dt_simulator_free(&simulator);
+    return status;
+}
