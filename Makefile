@@ -4,10 +4,16 @@ PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
 LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
-BUILD ?= build
 CFLAGS ?= -O2 -g
 PYTHON ?= python3
 PKG_CONFIG ?= pkg-config
+CLANG ?= clang
+CLANG_FORMAT ?= clang-format
+CLANG_TIDY ?= clang-tidy
+FUZZ_SECONDS ?= 60
+# Only the command line sets these: conda, for one, puts another BUILD in the environment.
+BUILD := build
+SHARED := ../shared
 
 VERSION := $(shell sed -n 's/^.define DT_VERSION "\(.*\)"/\1/p' include/dovetail.h)
 SONAME := libdovetail.so.0
@@ -17,19 +23,54 @@ DT_CFLAGS := -std=c11 -D_XOPEN_SOURCE=700 -I. -Iinclude -fPIC -fvisibility=hidde
 	-ffp-contract=off -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes \
 	-Wmissing-prototypes -Wformat=2
 DT_LIBS := -lyajl -lz -lm
+SANITIZE_CFLAGS := -O1 -g -DDT_SANITIZE -fsanitize=address,undefined,float-cast-overflow \
+	-fno-sanitize-recover=all -fno-omit-frame-pointer
+
+LIBRARY_FOLDERS := core estimator scheduler
+C_FOLDERS := include $(LIBRARY_FOLDERS) cli examples tests/*
+C_SOURCES := $(wildcard $(C_FOLDERS:=/*.c))
+C_HEADERS := $(wildcard $(C_FOLDERS:=/*.h))
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(addsuffix /*.c,$(1))))
-LIBRARY_OBJECTS := $(call objects,core estimator scheduler)
+LIBRARY_OBJECTS := $(call objects,$(LIBRARY_FOLDERS))
 CLI_OBJECTS := $(call objects,cli)
 SUPPORT_OBJECTS := $(call objects,tests/support)
+ALL_OBJECTS := $(call objects,$(C_FOLDERS))
 TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/test_*.c))
+FUZZ_RUNS := $(patsubst tests/fuzz/fuzz_%.c,fuzz-%,$(wildcard tests/fuzz/fuzz_*.c))
+TIDY_RUNS := $(C_SOURCES:%=tidy/%)
 
-.PHONY: all test-c clean
-.SECONDARY:
+space := $(subst x, ,x)
+quote = '$(subst ','\'',$(1))'
+fail = { echo $(call quote,$(1)) >&2; exit 1; }
+
+.PHONY: all objects install uninstall test test-c sanitize lint lint-format lint-python \
+	lint-shell format fuzzers fuzz bench clean $(FUZZ_RUNS) $(TIDY_RUNS)
+.SECONDARY: $(ALL_OBJECTS)
+.DELETE_ON_ERROR:
+
+# Building
 
 all: $(BUILD)/dovetail $(BUILD)/libdovetail.a $(BUILD)/libdovetail.so
 
-$(BUILD)/obj/%.o: %.c
+objects: $(ALL_OBJECTS)
+
+need_header = $(CC) $(CPPFLAGS) $(CFLAGS) -E -include $(1) -x c /dev/null >/dev/null 2>&1 || \
+	$(call fail,$(CC) cannot include $(1): install $(2) (Debian or Ubuntu) or $(3) (Fedora))
+
+$(BUILD)/obj/library-headers-found:
+	@$(call need_header,stdio.h,build-essential,gcc)
+	@$(call need_header,yajl/yajl_parse.h,libyajl-dev,yajl-devel)
+	@$(call need_header,zlib.h,zlib1g-dev,zlib-devel)
+	@mkdir -p $(@D) && touch $@
+
+$(BUILD)/obj/test-headers-found: | $(BUILD)/obj/library-headers-found
+	@$(call need_header,check.h,check,check-devel)
+	@touch $@
+
+$(SUPPORT_OBJECTS) $(TEST_PROGRAMS:$(BUILD)/%=$(BUILD)/obj/%.o): | $(BUILD)/obj/test-headers-found
+
+$(BUILD)/obj/%.o: %.c | $(BUILD)/obj/library-headers-found
 	@mkdir -p $(@D)
 	$(CC) $(DT_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
 
@@ -46,14 +87,111 @@ $(BUILD)/libdovetail.so: $(BUILD)/$(SONAME)
 $(BUILD)/dovetail: $(CLI_OBJECTS) $(BUILD)/libdovetail.a
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(DT_LIBS) -o $@
 
-$(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(SUPPORT_OBJECTS) $(BUILD)/libdovetail.a
+clean:
+	rm -rf $(BUILD)
+
+# Installing
+
+staged = $(call quote,$(DESTDIR)$(1))
+need_absolute = case $(call quote,$($(1))) in /*) ;; \
+	*) $(call fail,$(1) must be an absolute path but is $($(1)));; esac
+# pkg-config splits values as a shell does; sed then needs its own escapes on top.
+pc_escape = $(subst $(space),\$(space),$(subst ',\',$(1)))
+sed_escape = $(subst |,\|,$(subst &,\&,$(subst \,\\,$(1))))
+fill_path = -e $(call quote,s|@$(1)@|$(call sed_escape,$(call pc_escape,$($(1))))|)
+# yajl calls its static library yajl_s, and not every system ships it.
+STATIC_YAJL = $(if $(filter /%,$(shell $(CC) -print-file-name=libyajl_s.a)),-lyajl_s,-lyajl)
+
+install: all
+	@$(foreach name,PREFIX BINDIR LIBDIR INCLUDEDIR,$(call need_absolute,$(name));)
+	umask 022 && mkdir -p $(call staged,$(BINDIR)) $(call staged,$(INCLUDEDIR)) \
+		$(call staged,$(LIBDIR)/pkgconfig)
+	install -m 755 $(BUILD)/dovetail $(call staged,$(BINDIR))
+	install -m 644 include/dovetail.h $(call staged,$(INCLUDEDIR))
+	install -m 644 $(BUILD)/libdovetail.a $(call staged,$(LIBDIR))
+	install -m 755 $(BUILD)/$(SONAME) $(call staged,$(LIBDIR))
+	ln -sf $(SONAME) $(call staged,$(LIBDIR)/libdovetail.so)
+	sed $(foreach name,PREFIX LIBDIR INCLUDEDIR,$(call fill_path,$(name))) \
+		-e 's|@VERSION@|$(VERSION)|' -e 's|@LIBS@|$(DT_LIBS:-lyajl=$(STATIC_YAJL))|' \
+		dovetail.pc.in >$(call staged,$(LIBDIR)/pkgconfig/dovetail.pc)
+	chmod 644 $(call staged,$(LIBDIR)/pkgconfig/dovetail.pc)
+
+uninstall:
+	rm -f $(call staged,$(BINDIR)/dovetail) $(call staged,$(INCLUDEDIR)/dovetail.h) \
+		$(foreach file,libdovetail.a libdovetail.so $(SONAME) pkgconfig/dovetail.pc,\
+		$(call staged,$(LIBDIR)/$(file)))
+
+# Testing
+
+python = $(call quote,$(PYTHON)) -B
+need_module = $(python) -c 'import $(1)' 2>/dev/null || \
+	$(call fail,$(PYTHON) has no $(1): pip install -r scripts/requirements-$(2).txt)
+pytest = DOVETAIL=$(call quote,$(abspath $(1))/dovetail) $(python) -m pytest
+
+$(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(SUPPORT_OBJECTS) $(BUILD)/libdovetail.a
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(DT_LIBS) $$($(PKG_CONFIG) --libs check) -o $@
+	$(CC) $(CFLAGS) $(LDFLAGS) -pthread $^ $(DT_LIBS) $$($(PKG_CONFIG) --libs check) -o $@
 
 test-c: $(TEST_PROGRAMS)
 	@failed=0; for program in $^; do $$program || failed=1; done; exit $$failed
 
-clean:
-	rm -rf $(BUILD)
+test: all test-c
+	@$(call need_module,pytest,test)
+	$(call pytest,$(BUILD)) tests
 
--include $(wildcard $(BUILD)/obj/*/*.d $(BUILD)/obj/*/*/*.d)
+# A sanitizer exits with 1 by default, which a test would take for a refusal of bad input.
+sanitize: export ASAN_OPTIONS := exitcode=99:detect_stack_use_after_return=1
+sanitize: export UBSAN_OPTIONS := exitcode=99:print_stacktrace=1
+sanitize:
+	@$(call need_module,pytest,test)
+	$(MAKE) BUILD=$(BUILD)/sanitize CFLAGS='$(SANITIZE_CFLAGS)' $(BUILD)/sanitize/dovetail test-c
+	$(call pytest,$(BUILD)/sanitize) tests/cli
+
+bench: all
+	@test -d $(call quote,$(SHARED)/referee) || $(call fail,$(SHARED) does not hold the benchmark \
+		data: set SHARED to the folder with graphs/ and measurements/ and referee/)
+	$(python) tests/bench/schedule.py $(call quote,$(SHARED)) $(BUILD)/dovetail
+	$(python) tests/bench/accuracy.py $(call quote,$(SHARED)) $(BUILD)/dovetail
+
+# Fuzzing
+
+$(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(BUILD)/obj/tests/fuzz/harness.o \
+		$(BUILD)/libdovetail.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -fsanitize=fuzzer $^ $(DT_LIBS) -o $@
+
+fuzzers:
+	$(MAKE) BUILD=$(BUILD)/fuzz CC=$(CLANG) CFLAGS='$(SANITIZE_CFLAGS) -fsanitize=fuzzer-no-link' \
+		$(FUZZ_RUNS:fuzz-%=$(BUILD)/fuzz/fuzz_%)
+
+fuzz: $(FUZZ_RUNS)
+
+$(FUZZ_RUNS): fuzz-%: fuzzers
+	@mkdir -p $(BUILD)/fuzz/corpus/$*
+	$(BUILD)/fuzz/fuzz_$* -max_total_time=$(FUZZ_SECONDS) -timeout=10 -print_final_stats=1 \
+		-dict=tests/fuzz/words.dict -artifact_prefix=$(BUILD)/fuzz/$*- \
+		$(BUILD)/fuzz/corpus/$* $(wildcard tests/fuzz/seeds/$*)
+
+# Style
+
+lint: lint-format lint-python lint-shell $(TIDY_RUNS)
+
+lint-format:
+	@$(CLANG_FORMAT) --dry-run --Werror $(C_SOURCES) $(C_HEADERS)
+
+lint-python:
+	@$(foreach module,ruff mypy,$(call need_module,$(module),lint);)
+	$(python) -m ruff check .
+	$(python) -m ruff format --check .
+	$(python) -m mypy
+
+lint-shell:
+	shellcheck -x .ci/run scripts/demo scripts/test
+
+$(TIDY_RUNS): tidy/%:
+	$(CLANG_TIDY) --quiet $* -- $(DT_CFLAGS) $(CPPFLAGS) -fno-caret-diagnostics
+
+format:
+	@$(CLANG_FORMAT) -i $(C_SOURCES) $(C_HEADERS)
+	$(python) -m ruff format .
+
+-include $(wildcard $(ALL_OBJECTS:.o=.d))
