@@ -15,6 +15,11 @@ typedef struct {
 } knapsack;
 
 typedef struct {
+    dt_ranked *releases; /* ascending */
+    uint32_t count;
+} job_list;
+
+typedef struct {
     const dt_tasks *tasks;
     const int64_t *head_ns, *after_transfer_ns;
     uint32_t *charged_to; /* by task: one transfer that cannot start before it ends, or DT_NONE */
@@ -115,38 +120,55 @@ static double least_idle_ns(pivot_search *search, uint32_t pivot, int64_t free_n
     }
 }
 
-static void try_pivots(pivot_search *search, dt_heap *candidates, int64_t *bound_ns)
+/* When all compute could be done, counting only the idle time that falls before `until_ns`. */
+static int64_t compute_finish_ns(const dt_tasks *tasks, const job_list *compute, int64_t until_ns)
+{
+    int64_t finish_ns = 0;
+    for (uint32_t k = 0; k < compute->count; k++) {
+        dt_ranked job = compute->releases[k];
+        finish_ns =
+            dt_max(finish_ns, dt_min(job.key, until_ns)) + tasks->items[job.task].compute_ns;
+    }
+    return finish_ns;
+}
+
+static void try_pivots(pivot_search *search, const job_list *compute, dt_heap *candidates,
+                       int64_t *bound_ns)
 {
     const dt_tasks *tasks = search->tasks;
-    int64_t compute_ns = 0;
-    int64_t first_start_ns = DT_MAX_TOTAL_NS;
-    for (uint32_t t = 0; t < tasks->count; t++) {
-        compute_ns += tasks->items[t].compute_ns;
-        if (tasks->items[t].compute_ns > 0)
-            first_start_ns = dt_min(first_start_ns, search->head_ns[t]);
-    }
-    if (compute_ns == 0)
-        return;
     /* Long transfers, weighted by how late they must be. */
     for (uint32_t t = 0; t < tasks->count; t++) {
+        if (!tasks->items[t].stream)
+            continue;
         double lateness = (double)search->head_ns[t] / (double)dt_max(*bound_ns, 1);
-        if (tasks->items[t].stream)
-            dt_heap_push(candidates, -(int64_t)((double)tasks->items[t].transfer_ns * lateness), t);
+        dt_heap_push(candidates, -(int64_t)((double)tasks->items[t].transfer_ns * lateness), t);
     }
-    for (uint32_t tries = MIN_PIVOTS + PIVOT_BUDGET_TASKS / tasks->count;
+    for (uint32_t tries = MIN_PIVOTS + PIVOT_BUDGET_TASKS / (tasks->count + 1);
          tries > 0 && candidates->count > 0; tries--) {
         uint32_t pivot = dt_heap_pop(candidates).task;
+        int64_t finish_ns = compute_finish_ns(tasks, compute, search->head_ns[pivot]);
         int64_t most_idle_ns = tasks->items[pivot].transfer_ns + search->after_transfer_ns[pivot];
-        if (first_start_ns + compute_ns + most_idle_ns <= *bound_ns)
+        if (finish_ns + most_idle_ns <= *bound_ns)
             continue;
         int64_t free_ns = charge_compute(search, pivot);
         fill_knapsacks(search, pivot);
-        /* Idle time at the start is other idle time only if the pivot follows some compute. */
-        int64_t start_ns = search->charge_ns[pivot] > 0 ? first_start_ns : 0;
         double rounding_ns = 0.01 + 1e-9 * (double)most_idle_ns;
         double idle_ns = fmax(0, ceil(least_idle_ns(search, pivot, free_ns) - rounding_ns));
-        *bound_ns = dt_max(*bound_ns, start_ns + compute_ns + (int64_t)idle_ns);
+        *bound_ns = dt_max(*bound_ns, finish_ns + (int64_t)idle_ns);
     }
+}
+
+static job_list list_compute(const dt_tasks *tasks, const int64_t *head_ns, dt_arena *arena)
+{
+    job_list compute = {DT_NEW(arena, dt_ranked, tasks->count), 0};
+    dt_ranked *spare = DT_NEW(arena, dt_ranked, tasks->count);
+    for (uint32_t position = 0; !arena->failed && position < tasks->count; position++) {
+        uint32_t t = dt_tasks_natural(tasks, position);
+        if (tasks->items[t].compute_ns > 0)
+            compute.releases[compute.count++] = (dt_ranked){head_ns[t], t};
+    }
+    dt_ranked_sort(compute.releases, spare, compute.count);
+    return compute;
 }
 
 dt_status dt_pivot_bound(const dt_tasks *tasks, const int64_t *head_ns,
@@ -167,9 +189,10 @@ dt_status dt_pivot_bound(const dt_tasks *tasks, const int64_t *head_ns,
         .knapsacks = DT_NEW(&arena, knapsack, tasks->stream_count),
     };
     dt_heap candidates = {DT_NEW(&arena, dt_ranked, transfer_count), 0};
+    job_list compute = list_compute(tasks, head_ns, &arena);
     bool failed = arena.failed;
     if (!failed)
-        try_pivots(&search, &candidates, bound_ns);
+        try_pivots(&search, &compute, &candidates, bound_ns);
     dt_arena_free(&arena);
     return failed ? DT_NO_MEMORY(err) : DT_OK;
 }

@@ -6,6 +6,7 @@
 #include "core/number.h"
 #include "core/options.h"
 #include "scheduler/dispatch.h"
+#include "scheduler/polish.h"
 #include "scheduler/slack.h"
 #include "scheduler/urgency.h"
 
@@ -47,60 +48,17 @@ typedef struct {
     const dt_search_goal *goal;
     dt_dispatcher *dispatcher;
     dt_urgency urgency;
+    dt_scorer scorer;
     dt_random random;
     dt_candidate best, latest;
     uint32_t *start, *guide, *reference, *result;
-    int64_t *end_ns, *clock_ns;
     bool met_limit;
 } searcher;
-
-/* The simulator's time model on tasks. Stress makes transfers half as long again, and gives each
- * cost its own error of up to a fifth. */
-static int64_t step_of(const searcher *s, const uint32_t *order, bool is_stressed)
-{
-    const dt_tasks *tasks = s->goal->tasks;
-    int64_t *clock_ns = memset(s->clock_ns, 0, tasks->stream_count * sizeof *clock_ns);
-    for (uint32_t position = 0; position < tasks->count; position++) {
-        uint32_t t = order[position];
-        dt_task task = tasks->items[t];
-        if (is_stressed) {
-            int64_t percent = 80 + (int64_t)dt_random_below(&(dt_random){t}, 41);
-            task.compute_ns = task.compute_ns * percent / 100;
-            task.transfer_ns = task.transfer_ns * percent * 3 / 200;
-        }
-        if (task.awaits != DT_NONE)
-            clock_ns[0] = dt_max(clock_ns[0], s->end_ns[task.awaits]);
-        clock_ns[0] += task.compute_ns;
-        if (task.stream)
-            s->end_ns[t] = clock_ns[task.stream] =
-                dt_max(clock_ns[task.stream], clock_ns[0]) + task.transfer_ns;
-    }
-    int64_t step_ns = 0;
-    for (uint32_t stream = 0; stream < tasks->stream_count; stream++)
-        step_ns = dt_max(step_ns, clock_ns[stream]);
-    return step_ns;
-}
-
-static void copy_candidate(const searcher *s, const dt_candidate *from, dt_candidate *to)
-{
-    memcpy(to->tasks, from->tasks, s->goal->tasks->count * sizeof *to->tasks);
-    to->step_ns = from->step_ns;
-    to->peak_bytes = from->peak_bytes;
-}
-
-static void keep_latest_if_better(searcher *s)
-{
-    const dt_candidate *latest = &s->latest;
-    if (latest->peak_bytes <= s->goal->limit_bytes &&
-        (latest->step_ns < s->best.step_ns ||
-         (latest->step_ns == s->best.step_ns && latest->peak_bytes < s->best.peak_bytes)))
-        copy_candidate(s, latest, &s->best);
-}
 
 static void run_pass(searcher *s, pass settings, int64_t limit_bytes)
 {
     const dt_tasks *tasks = settings.backwards ? s->goal->mirror : s->goal->tasks;
-    const uint32_t *const sources[] = {s->start, s->goal->lean, s->latest.tasks, s->best.tasks};
+    const uint32_t *const sources[] = {s->start, s->goal->lean, s->latest.order, s->best.order};
     dt_tasks_orient(tasks, sources[settings.guide], s->guide);
     dt_tasks_orient(tasks, sources[settings.reference], s->reference);
     dt_urgency_from_order(&s->urgency, tasks, s->guide, !settings.ignores_compute_queue,
@@ -110,11 +68,11 @@ static void run_pass(searcher *s, pass settings, int64_t limit_bytes)
     const dt_policy policy = {s->reference, s->urgency.tail_ns, limit_bytes,
                               settings.compute_patience, settings.transfer_patience};
     dt_dispatch_result result = dt_dispatch(s->dispatcher, tasks, &policy, s->result);
-    dt_tasks_orient(tasks, s->result, s->latest.tasks);
+    dt_tasks_orient(tasks, s->result, s->latest.order);
     s->latest.peak_bytes = result.peak_bytes;
-    s->latest.step_ns = step_of(s, s->latest.tasks, false);
+    s->latest.step_ns = dt_scorer_step(&s->scorer, s->latest.order);
     s->met_limit |= result.met_limit;
-    keep_latest_if_better(s);
+    dt_candidate_keep_better(s->goal->tasks, &s->latest, s->goal->limit_bytes, &s->best);
 }
 
 static int64_t gap_ns(const searcher *s)
@@ -189,17 +147,18 @@ static dt_status add_slack(searcher *s, dt_error *err)
 {
     const dt_search_goal *goal = s->goal;
     dt_candidate *best = &s->best;
-    copy_candidate(s, best, &s->latest);
-    DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, best->peak_bytes, best->tasks,
+    dt_candidate_copy(goal->tasks, best, &s->latest);
+    DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, best->peak_bytes, best->order,
                           &best->peak_bytes, err));
     if (goal->limit_bytes - best->peak_bytes > best->peak_bytes / NEGLIGIBLE_MEMORY) {
-        DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, goal->limit_bytes, s->latest.tasks,
+        DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, goal->limit_bytes, s->latest.order,
                               &s->latest.peak_bytes, err));
-        int64_t stressed_ns = step_of(s, best->tasks, true);
-        if (step_of(s, s->latest.tasks, true) < stressed_ns - stressed_ns / NEGLIGIBLE_TOLERANCE)
-            copy_candidate(s, &s->latest, best);
+        int64_t stressed_ns = dt_scorer_stressed_step(&s->scorer, best->order);
+        if (dt_scorer_stressed_step(&s->scorer, s->latest.order) <
+            stressed_ns - stressed_ns / NEGLIGIBLE_TOLERANCE)
+            dt_candidate_copy(goal->tasks, &s->latest, best);
     }
-    best->step_ns = step_of(s, best->tasks, false);
+    best->step_ns = dt_scorer_step(&s->scorer, best->order);
     return DT_OK;
 }
 
@@ -207,14 +166,14 @@ static void start_from_given_orders(searcher *s)
 {
     const dt_search_goal *goal = s->goal;
     size_t size = goal->tasks->count * sizeof *s->start;
-    memcpy(s->best.tasks, goal->lean, size);
-    s->best.step_ns = step_of(s, goal->lean, false);
+    memcpy(s->best.order, goal->lean, size);
+    s->best.step_ns = dt_scorer_step(&s->scorer, goal->lean);
     s->best.peak_bytes = goal->lean_peak_bytes;
     for (uint32_t t = 0; t < goal->tasks->count; t++)
-        s->start[t] = s->latest.tasks[t] = t;
-    s->latest.step_ns = step_of(s, s->start, false);
+        s->start[t] = s->latest.order[t] = t;
+    s->latest.step_ns = dt_scorer_step(&s->scorer, s->start);
     s->latest.peak_bytes = goal->own_peak_bytes;
-    keep_latest_if_better(s);
+    dt_candidate_keep_better(s->goal->tasks, &s->latest, s->goal->limit_bytes, &s->best);
     if (goal->own_peak_bytes > goal->limit_bytes)
         memcpy(s->start, goal->lean, size);
 }
@@ -227,14 +186,13 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
         .goal = goal,
         .dispatcher = dt_dispatcher_new(goal->tasks, arena),
         .urgency = dt_urgency_new(goal->tasks, arena),
-        .best.tasks = order,
-        .latest.tasks = DT_NEW(arena, uint32_t, count),
+        .best.order = order,
+        .latest.order = DT_NEW(arena, uint32_t, count),
         .start = DT_NEW(arena, uint32_t, count),
         .guide = DT_NEW(arena, uint32_t, count),
         .reference = DT_NEW(arena, uint32_t, count),
         .result = DT_NEW(arena, uint32_t, count),
-        .end_ns = DT_NEW(arena, int64_t, count),
-        .clock_ns = DT_NEW(arena, int64_t, goal->tasks->stream_count),
+        .scorer = dt_scorer_new(goal->tasks, arena),
     };
     if (arena->failed)
         return DT_NO_MEMORY(err);
@@ -243,6 +201,8 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
     int64_t unlimited_ns = goal->effort ? step_without_limit(&s) : 0;
     if (goal->effort)
         lower_peak(&s);
+    DT_TRY(dt_polish(&s.scorer, goal->mirror, goal->limit_bytes, goal->bound_ns, goal->effort,
+                     &s.best, err));
     DT_TRY(add_slack(&s, err));
     *unlimited_step_ns = unlimited_ns < s.best.step_ns ? unlimited_ns : 0;
     return DT_OK;

@@ -6,11 +6,6 @@
 #include "scheduler/tasks.h"
 
 typedef struct {
-    uint32_t *tasks;
-    int64_t step_ns, peak_bytes;
-} dt_candidate;
-
-typedef struct {
     const dt_tasks *tasks, *mirror;
     const uint32_t *lean; /* an order that fits the limit */
     int64_t lean_peak_bytes;
