@@ -168,6 +168,7 @@ fuzz: $(FUZZ_RUNS)
 $(FUZZ_RUNS): fuzz-%: fuzzers
 	@mkdir -p $(BUILD)/fuzz/corpus/$*
 	$(BUILD)/fuzz/fuzz_$* -max_total_time=$(FUZZ_SECONDS) -timeout=10 -print_final_stats=1 \
+		-max_len=2048 -len_control=0 \
 		-dict=tests/fuzz/words.dict -artifact_prefix=$(BUILD)/fuzz/$*- \
 		$(BUILD)/fuzz/corpus/$* $(wildcard tests/fuzz/seeds/$*)
 
