@@ -23,6 +23,7 @@ typedef struct {
     uint32_t unarmed; /* those that are not feeders which could run now either */
     uint32_t blocker; /* memory blocks it until this task is taken, or live bytes fall */
     int64_t blocked_at_bytes;
+    bool is_blocked_as_filler;
     uint32_t feeds; /* for a feeder, the transfer */
     uint32_t feeder_depth;
     int64_t feed_ns; /* for a transfer: its feeders that have not run */
@@ -169,6 +170,7 @@ static bool is_blocked(const dt_dispatcher *d, uint32_t t)
 {
     const task_state *state = &d->states[t];
     return d->headroom.live_bytes >= state->blocked_at_bytes && t != front_task(d) &&
+           !(state->is_blocked_as_filler && state->rank == d->streams[0].first_rank) &&
            (state->blocker == DT_NONE || !d->headroom.is_taken[state->blocker]);
 }
 
@@ -178,11 +180,13 @@ static int64_t tail_of_rank(const dt_dispatcher *d, uint32_t rank)
 }
 
 /* False, and the task is marked as blocked, if memory does not allow it. */
-static bool take(dt_dispatcher *d, uint32_t t)
+static bool take(dt_dispatcher *d, uint32_t t, bool is_filler)
 {
     const dt_task *task = &d->tasks->items[t];
     task_state *state = &d->states[t];
-    if (!dt_headroom_take(&d->headroom, t, d->policy->limit_bytes, &state->blocker)) {
+    int64_t limit_bytes = is_filler ? d->policy->filler_limit_bytes : d->policy->limit_bytes;
+    if (!dt_headroom_take(&d->headroom, t, limit_bytes, &state->blocker)) {
+        state->is_blocked_as_filler = is_filler;
         state->blocked_at_bytes = d->headroom.live_bytes;
         d->met_limit = true;
         return false;
@@ -220,7 +224,7 @@ static bool take_with_feeders(dt_dispatcher *d, uint32_t t)
             return false;
         }
     }
-    return take(d, t);
+    return take(d, t, false);
 }
 
 /* A task that costs no time and no memory is taken as soon as it would not stall. */
@@ -231,7 +235,7 @@ static void release_waits(dt_dispatcher *d)
         if (d->headroom.is_taken[t])
             continue;
         if (d->tasks->items[t].compute_ns > 0 || dt_headroom_change(&d->headroom, t) > 0 ||
-            !take(d, t))
+            !take(d, t, false))
             dt_bitset_add(&d->ready, d->states[t].rank);
     }
 }
@@ -396,7 +400,8 @@ static void decide(dt_dispatcher *d)
     if (feed_streams(d, horizon_ns))
         return;
     if (chosen != DT_NONE || d->waits.count == 0) {
-        (void)take(d, chosen != DT_NONE ? chosen : front_task(d));
+        uint32_t t = chosen != DT_NONE ? chosen : front_task(d);
+        (void)take(d, t, d->states[t].rank != d->streams[0].first_rank);
         return;
     }
     d->now_ns = horizon_ns;

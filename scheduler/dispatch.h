@@ -11,6 +11,7 @@ typedef struct {
     const uint32_t *reference; /* an order that fits the limit */
     const int64_t *tail_ns;    /* urgency: the time from a task's start to the end of the step */
     int64_t limit_bytes;
+    int64_t filler_limit_bytes; /* for compute that is not the most urgent; no higher than that */
     /* A filler may lengthen the projected step by this share of its own time, in eighths. */
     int compute_patience, transfer_patience;
 } dt_policy;

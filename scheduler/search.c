@@ -24,24 +24,34 @@ enum {
     NEGLIGIBLE_TOLERANCE = 200,
 };
 
-typedef enum { START, LEAN, LATEST, BEST } source;
+typedef enum { LATEST, START, LEAN, BEST } source;
 
+/* All zero is a plain forward pass that continues from the latest order. */
 typedef struct {
     bool backwards;
     source guide;     /* ranks the tasks */
     source reference; /* keeps memory within the limit */
     int opening_share;
-    int compute_patience, transfer_patience;
+    int compute_impatience, transfer_impatience;
+    bool saves_memory_for_transfers;
     bool ignores_compute_queue, jitters;
 } pass;
 
 /* A lean reference leaves the most room to move; the latest order is the surest not to lose. */
-static const pass opening_passes[] = {
-    {false, START, LEAN, 0, 8, 4, false, false},    {true, LATEST, LEAN, 0, 8, 4, false, false},
-    {false, LATEST, LATEST, 0, 8, 4, false, false}, {true, LATEST, LATEST, 8, 8, 4, false, false},
-    {false, LATEST, LATEST, 8, 8, 4, false, false}, {true, START, LEAN, 0, 4, 4, false, false},
-    {false, LATEST, LATEST, 0, 4, 4, false, false}, {true, LATEST, LATEST, 0, 4, 4, false, false},
-    {false, LATEST, LATEST, 0, 4, 4, false, false},
+static const pass first_passes[] = {
+    {.guide = START, .reference = LEAN},
+    {.backwards = true, .reference = LEAN},
+    {.backwards = false},
+    {.backwards = true, .opening_share = 8},
+    {.opening_share = 8},
+    {.backwards = true,
+     .guide = START,
+     .reference = LEAN,
+     .compute_impatience = 4,
+     .saves_memory_for_transfers = true},
+    {.reference = LEAN, .compute_impatience = 4, .saves_memory_for_transfers = true},
+    {.backwards = true, .compute_impatience = 4},
+    {.compute_impatience = 4},
 };
 
 typedef struct {
@@ -58,15 +68,22 @@ typedef struct {
 static void run_pass(searcher *s, pass settings, int64_t limit_bytes)
 {
     const dt_tasks *tasks = settings.backwards ? s->goal->mirror : s->goal->tasks;
-    const uint32_t *const sources[] = {s->start, s->goal->lean, s->latest.order, s->best.order};
+    const uint32_t *const sources[] = {s->latest.order, s->start, s->goal->lean, s->best.order};
     dt_tasks_orient(tasks, sources[settings.guide], s->guide);
     dt_tasks_orient(tasks, sources[settings.reference], s->reference);
     dt_urgency_from_order(&s->urgency, tasks, s->guide, !settings.ignores_compute_queue,
                           settings.jitters ? &s->random : NULL);
     if (settings.opening_share)
         dt_urgency_open_with_short_transfers(&s->urgency, tasks, settings.opening_share);
-    const dt_policy policy = {s->reference, s->urgency.tail_ns, limit_bytes,
-                              settings.compute_patience, settings.transfer_patience};
+    const dt_policy policy = {
+        .reference = s->reference,
+        .tail_ns = s->urgency.tail_ns,
+        .limit_bytes = limit_bytes,
+        .filler_limit_bytes =
+            settings.saves_memory_for_transfers ? s->goal->lean_peak_bytes : limit_bytes,
+        .compute_patience = DT_FULL_PATIENCE - settings.compute_impatience,
+        .transfer_patience = DT_FULL_PATIENCE - settings.transfer_impatience,
+    };
     dt_dispatch_result result = dt_dispatch(s->dispatcher, tasks, &policy, s->result);
     dt_tasks_orient(tasks, s->result, s->latest.order);
     s->latest.peak_bytes = result.peak_bytes;
@@ -82,14 +99,16 @@ static int64_t gap_ns(const searcher *s)
 
 static pass random_pass(dt_random *random)
 {
-    static const source references[] = {BEST, BEST, LEAN};
+    static const source references[] = {BEST, LEAN};
     pass settings = {.guide = BEST};
     settings.backwards = dt_random_below(random, 2);
     settings.reference = references[dt_random_below(random, DT_COUNT(references))];
     settings.opening_share = (int)dt_max(0, (int64_t)dt_random_below(random, 16) - 7);
-    settings.compute_patience = 4 * (int)dt_random_below(random, 3);
-    settings.transfer_patience = 4 * (int)dt_random_below(random, 3);
+    settings.compute_impatience = 4 * (int)dt_random_below(random, 3);
+    settings.transfer_impatience = 4 * (int)dt_random_below(random, 3);
     settings.ignores_compute_queue = dt_random_below(random, 2);
+    settings.saves_memory_for_transfers =
+        settings.reference == LEAN && dt_random_below(random, 4) > 0;
     settings.jitters = dt_random_below(random, 4) > 0;
     return settings;
 }
@@ -97,9 +116,9 @@ static pass random_pass(dt_random *random)
 static void shorten_step(searcher *s)
 {
     const dt_search_goal *goal = s->goal;
-    size_t pass_count = goal->effort ? DT_COUNT(opening_passes) : QUICK_PASSES;
+    size_t pass_count = goal->effort ? DT_COUNT(first_passes) : QUICK_PASSES;
     for (size_t k = 0; k < pass_count && gap_ns(s) > 0; k++)
-        run_pass(s, opening_passes[k], goal->limit_bytes);
+        run_pass(s, first_passes[k], goal->limit_bytes);
 
     int64_t rounds = dt_min((int64_t)MAX_ROUNDS * goal->effort,
                             (int64_t)ROUND_BUDGET_TASKS * goal->effort / (2 * goal->tasks->count));
@@ -109,8 +128,8 @@ static void shorten_step(searcher *s)
         pass settings = random_pass(&s->random);
         run_pass(s, settings, goal->limit_bytes);
         run_pass(s,
-                 (pass){!settings.backwards, LATEST, LATEST, 0, settings.compute_patience,
-                        settings.transfer_patience, false, false},
+                 (pass){.backwards = !settings.backwards,
+                        .compute_impatience = settings.compute_impatience},
                  goal->limit_bytes);
     }
 }
@@ -124,9 +143,9 @@ static void lower_peak(searcher *s)
         if (spread_bytes <= s->best.peak_bytes / NEGLIGIBLE_MEMORY)
             break;
         int64_t limit_bytes = low_bytes + (attempt ? spread_bytes / 3 : 0);
-        run_pass(s, (pass){true, BEST, LEAN, 0, 8, 4, false, false}, limit_bytes);
+        run_pass(s, (pass){.backwards = true, .guide = BEST, .reference = LEAN}, limit_bytes);
         if (s->best.peak_bytes > limit_bytes)
-            run_pass(s, (pass){false, LATEST, LATEST, 0, 8, 4, false, false}, limit_bytes);
+            run_pass(s, (pass){.backwards = false}, limit_bytes);
         if (s->best.peak_bytes > limit_bytes)
             low_bytes = limit_bytes;
     }
@@ -136,9 +155,10 @@ static int64_t step_without_limit(searcher *s)
 {
     if (!s->met_limit || gap_ns(s) <= s->goal->bound_ns / NEGLIGIBLE_GAP)
         return 0;
-    run_pass(s, (pass){true, BEST, BEST, 8, 8, 4, false, false}, DT_UNLIMITED);
+    run_pass(s, (pass){.backwards = true, .guide = BEST, .reference = BEST, .opening_share = 8},
+             DT_UNLIMITED);
     int64_t step_ns = s->latest.step_ns;
-    run_pass(s, (pass){false, LATEST, LATEST, 8, 8, 4, false, false}, DT_UNLIMITED);
+    run_pass(s, (pass){.opening_share = 8}, DT_UNLIMITED);
     return dt_min(step_ns, s->latest.step_ns);
 }
 
