@@ -5,7 +5,7 @@
 #include "cli/command.h"
 #include "core/plan.h"
 
-/* Refuses outputs that would overwrite an input or each other. */
+/* Refuses outputs that would overwrite an input or each other, or have no folder to go in. */
 dt_status check_output_paths(const cli_arguments *arguments, dt_error *err);
 /* Writes every file that was asked for, or none. `title` names the plan's order. */
 dt_status save_outputs(const dt_plan *plan, const char *title, const cli_arguments *arguments,

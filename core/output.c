@@ -55,17 +55,38 @@ static int create_beside_target(dt_output *output, const struct stat *replaced)
     return descriptor;
 }
 
+/* The open descriptor that a path such as /dev/stdout stands for, or -1. */
+static int named_descriptor(const char *path)
+{
+    if (strcmp(path, "/dev/stdout") == 0)
+        return STDOUT_FILENO;
+    if (strcmp(path, "/dev/stderr") == 0)
+        return STDERR_FILENO;
+    static const char *const folders[] = {"/dev/fd/", "/proc/self/fd/"};
+    for (size_t k = 0; k < DT_COUNT(folders); k++) {
+        if (strncmp(path, folders[k], strlen(folders[k])) != 0)
+            continue;
+        const char *digits = path + strlen(folders[k]);
+        size_t count = strspn(digits, "0123456789");
+        if (count > 0 && count < 10 && digits[count] == '\0')
+            return (int)strtol(digits, NULL, 10);
+    }
+    return -1;
+}
+
 static int open_path(dt_output *output)
 {
+    /* Opening it anew would give a second position in the file, and the two would collide. */
+    int descriptor = named_descriptor(output->name);
+    if (descriptor >= 0)
+        return fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     struct stat existing;
     if (stat(output->name, &existing) != 0)
-        return create_beside_target(output, NULL);
-    /* /dev/stdout may stand for a regular file, which its owner still has open. */
-    bool names_descriptor = strncmp(output->name, "/dev/std", strlen("/dev/std")) == 0 ||
-                            strncmp(output->name, "/dev/fd/", strlen("/dev/fd/")) == 0;
-    if (S_ISREG(existing.st_mode) && !names_descriptor)
-        return create_beside_target(output, &existing);
-    return open(output->name, O_WRONLY | O_APPEND | O_CLOEXEC);
+        return errno == ENOENT ? create_beside_target(output, NULL) : -1;
+    if (!S_ISREG(existing.st_mode))
+        return open(output->name, O_WRONLY | O_APPEND | O_CLOEXEC);
+    /* Renaming would replace a write-protected file too. */
+    return access(output->name, W_OK) == 0 ? create_beside_target(output, &existing) : -1;
 }
 
 static bool ends_in_gz(const char *path)
@@ -107,6 +128,11 @@ dt_status dt_output_open(const char *path, dt_output **out, dt_error *err)
 dt_status dt_output_attach(int descriptor, const char *name, dt_output **out, dt_error *err)
 {
     return start(name, descriptor, out, err);
+}
+
+const char *dt_output_temporary(const dt_output *output)
+{
+    return output->temporary;
 }
 
 void dt_output_fail(dt_output *output, int errno_code)

@@ -11,6 +11,9 @@ dt_status dt_output_open(const char *path, dt_output **out, dt_error *err);
 /* Writes to a copy of an open descriptor; `name` is for messages. */
 dt_status dt_output_attach(int descriptor, const char *name, dt_output **out, dt_error *err);
 
+/* The file being written, until it is committed or freed. NULL when writing in place. */
+const char *dt_output_temporary(const dt_output *output);
+
 /* A failure is remembered, and reported by dt_output_finish(). */
 void dt_output_write(dt_output *output, const char *bytes, size_t length);
 void dt_output_text(dt_output *output, const char *text);
