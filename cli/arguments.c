@@ -108,6 +108,17 @@ static dt_status read_flags(const cli_command *command, int argc, char **argv,
     return DT_OK;
 }
 
+static dt_status take_value(int flag, const char *value, dt_options *options, dt_error *err)
+{
+    if (flags[flag].is_library_option)
+        return dt_options_set(options, flags[flag].name, value, err);
+    /* The rest name outputs. "-o --json" has lost its file, and should not create one. */
+    if (value[0] == '\0' || value[0] == '-')
+        return DT_BAD_INPUT(err, "--%s needs a file's name, not '%s'%s", flags[flag].name, value,
+                            strcmp(value, "-") == 0 ? "; standard output is /dev/stdout" : "");
+    return DT_OK;
+}
+
 dt_status parse_arguments(const cli_command *command, int argc, char **argv,
                           cli_arguments *arguments, dt_error *err)
 {
@@ -122,8 +133,7 @@ dt_status parse_arguments(const cli_command *command, int argc, char **argv,
                             arguments->operands[command->max_operands]);
     DT_TRY(dt_options_new(&arguments->options, err));
     for (int flag = 0; flag < FLAG_COUNT; flag++)
-        if (arguments->values[flag] && flags[flag].is_library_option)
-            DT_TRY(
-                dt_options_set(arguments->options, flags[flag].name, arguments->values[flag], err));
+        if (arguments->values[flag] && flags[flag].value)
+            DT_TRY(take_value(flag, arguments->values[flag], arguments->options, err));
     return DT_OK;
 }

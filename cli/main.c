@@ -58,17 +58,22 @@ static int run(int argc, char **argv, dt_error *err)
         return run_command(command, argc - 1, argv + 1, err);
     if (strcmp(word, "--version") == 0) {
         printf("dovetail %s\n", dt_version());
-    } else if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 ||
-               strcmp(word, "help") == 0) {
-        command = argc > 2 ? find_command(argv[2]) : NULL;
-        if (command)
-            print_command_help(command);
-        else
+        return EXIT_OK;
+    }
+    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0) {
+        if (argc == 2) {
             print_help(stdout);
-    } else {
-        (void)DT_BAD_INPUT(err, "unknown command '%s'\nSee 'dovetail --help'.", word);
+            return EXIT_OK;
+        }
+        word = argv[2];
+        command = find_command(word);
+    }
+    if (!command) {
+        (void)DT_BAD_INPUT(err, "unknown command '%s'%s\nSee 'dovetail --help'.", word,
+                           word[0] == '-' ? "; options go after the command" : "");
         return EXIT_BAD_USAGE;
     }
+    print_command_help(command);
     return EXIT_OK;
 }
 

@@ -1,6 +1,9 @@
 #include "cli/print.h"
 
+#include "core/utf8.h"
+
 #include <inttypes.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { MAX_COLUMN_WIDTH = 56 };
@@ -15,10 +18,14 @@ static int text_width(const char *text)
 
 static void put_safely(const char *text, bool keeps_lines, FILE *stream)
 {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+    const unsigned char *end = (const unsigned char *)text + strlen(text);
+    const unsigned char *valid_end = (const unsigned char *)text;
+    for (const unsigned char *at = valid_end; at < end; at++) {
+        if (at >= valid_end)
+            valid_end = at + dt_utf8_valid_length((const char *)at, (size_t)(end - at));
         bool is_c1_control = at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0;
         bool is_control = (*at < ' ' || *at == 0x7F) && !(keeps_lines && *at == '\n');
-        (void)putc(is_control || is_c1_control ? '?' : *at, stream);
+        (void)putc(is_control || is_c1_control || at == valid_end ? '?' : *at, stream);
         at += is_c1_control;
     }
 }

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 /* Users' text, padded to `width` characters. Control characters, which could drive the terminal,
- * are shown as '?'. */
+ * and bytes that are not UTF-8 are shown as '?'. */
 void print_text(const char *text, int width);
 /* The larger of `width` and the text's width, up to a limit that keeps a table readable. */
 int widen_for(int width, const char *text);
