@@ -5,6 +5,7 @@
 #include "scheduler/diagnose.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 static const char *stream_name(const dt_graph *graph, uint32_t stream)
 {
@@ -21,24 +22,54 @@ static double percent(int64_t part, int64_t whole)
     return whole ? 100.0 * (double)part / (double)whole : 0;
 }
 
-static void add_plan_notes(cli_notes *notes, const dt_plan *plan)
+typedef struct {
+    uint32_t count;
+    const char *first;
+} node_tally;
+
+/* Nodes are tallied from the last to the first. */
+static void tally_if(bool applies, const dt_node *node, node_tally *tally)
 {
-    const dt_graph *graph = plan->graph;
-    if (graph->collective_count == 0) {
-        add_note(notes, "The graph has no collectives, so there was nothing to overlap.");
-        return;
-    }
-    uint32_t fence_count = 0;
-    const char *first_fence = "";
+    if (applies)
+        *tally = (node_tally){tally->count + 1, node->name};
+}
+
+static dt_status add_graph_notes(cli_notes *notes, const dt_graph *graph, dt_error *err)
+{
+    bool *is_awaited = calloc((size_t)graph->node_count + 1, sizeof *is_awaited);
+    if (!is_awaited)
+        return DT_NO_MEMORY(err);
+    node_tally fences = {0};
+    node_tally ungrouped = {0};
+    node_tally unawaited = {0};
     for (uint32_t i = graph->node_count; i-- > 0;) {
-        fence_count += graph->nodes[i].is_fence;
-        first_fence = graph->nodes[i].is_fence ? graph->nodes[i].name : first_fence;
+        const dt_node *node = &graph->nodes[i];
+        if (node->awaits != DT_NONE)
+            is_awaited[node->awaits] = true;
+        tally_if(node->is_fence, node, &fences);
+        tally_if(node->group == DT_NONE && dt_node_kind(graph, node) == DT_OP_COLLECTIVE, node,
+                 &ungrouped);
+        tally_if(node->group != DT_NONE && !is_awaited[i] && !node->is_fence, node, &unawaited);
     }
-    if (fence_count)
+    free(is_awaited);
+    if (graph->collective_count == 0)
+        add_note(notes, "The graph has no collectives, so there was nothing to overlap.");
+    else if (fences.count)
         add_note(notes,
                  "No collective moves past %" PRIu32 " node%s that may have hidden effects, "
                  "starting with '%.100s'.",
-                 fence_count, plural(fence_count), first_fence);
+                 fences.count, plural(fences.count), fences.first);
+    if (ungrouped.count)
+        add_note(notes,
+                 "%" PRIu32 " communication node%s without a \"group\" counted as compute, "
+                 "starting with '%.100s'.",
+                 ungrouped.count, plural(ungrouped.count), ungrouped.first);
+    if (unawaited.count)
+        add_note(notes,
+                 "Nothing stalls for %" PRIu32 " collective%s without a wait, starting with "
+                 "'%.100s'.",
+                 unawaited.count, plural(unawaited.count), unawaited.first);
+    return DT_OK;
 }
 
 static void print_scores(const dt_plan *plan, const char *title)
@@ -89,7 +120,8 @@ static void print_limit(const dt_plan *plan, const dt_diagnosis *diagnosis)
     uint32_t stream = diagnosis->limiting_stream;
     printf("\nThe step is limited by ");
     if (diagnosis->is_limited_by_memory)
-        printf("memory: with a higher --memory-limit it can take %s.\nAfter that, by ",
+        printf("memory: with a higher --memory-limit it can take %s.\n"
+               "In this order the bottleneck is ",
                dt_label_time(plan->unlimited_step_ns).text);
     printf(stream ? "the stream of group '" : "the ");
     print_text(stream_name(plan->graph, stream), 0);
@@ -186,7 +218,7 @@ dt_status print_report(const dt_plan *plan, const char *title, const cli_argumen
     dt_diagnosis diagnosis;
     DT_TRY(dt_diagnose(plan, &diagnosis, err));
     cli_notes notes = {0};
-    add_plan_notes(&notes, plan);
+    DT_TRY(add_graph_notes(&notes, graph, err));
     add_cost_notes(&notes, plan->costs, arguments);
     if (plan->early_host_read.reader != DT_NONE)
         add_note(&notes,

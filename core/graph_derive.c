@@ -3,14 +3,39 @@
 #include "core/graph_build.h"
 
 #include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+/* The format gives three operators a meaning. A slip in one of them would pass for an unknown
+ * operator and change the model. Returns the right spelling, or NULL. */
+static const char *misspelt_operator(const char *op)
+{
+    static const char *const names[] = {"input", "getitem", "_c10d_functional.wait_tensor.default"};
+    op += strspn(op, " \t");
+    if (strncmp(op, "torch.ops.", strlen("torch.ops.")) == 0)
+        op += strlen("torch.ops.");
+    for (size_t k = 0; k < DT_COUNT(names); k++) {
+        size_t length = strlen(names[k]);
+        if (strncasecmp(op, names[k], length) == 0 && !op[length + strspn(op + length, " \t\r\n.")])
+            return names[k];
+    }
+    return NULL;
+}
 
 static dt_status find_operators(dt_graph *graph, dt_error *err)
 {
     graph->operators = DT_NEW(&graph->arena, const dt_operator *, graph->op_names.count);
     if (graph->arena.failed)
         return DT_NO_MEMORY(err);
-    for (uint32_t k = 0; k < graph->op_names.count; k++)
-        graph->operators[k] = dt_operator_find(graph->op_names.texts[k]);
+    for (uint32_t k = 0; k < graph->op_names.count; k++) {
+        const char *op = graph->op_names.texts[k];
+        graph->operators[k] = dt_operator_find(op);
+        const char *meant = graph->operators[k] ? NULL : misspelt_operator(op);
+        for (uint32_t i = 0; meant && i < graph->node_count; i++)
+            if (graph->nodes[i].op == k)
+                return DT_BAD_INPUT(err, "node '%s': the op '%s' must be written '%s'",
+                                    graph->nodes[i].name, op, meant);
+    }
     return DT_OK;
 }
 
