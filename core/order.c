@@ -62,22 +62,30 @@ static span trim(span line, const char *unwanted)
     return line;
 }
 
+/* A spreadsheet leaves quotes and empty cells around a name, which this trims from `line`. The
+ * exact name is tried first. */
+static uint32_t find_node(span *line, const dt_graph *graph)
+{
+    static const char *const paddings[] = {"", " \t", " \t,;\""};
+    uint32_t node = DT_NONE;
+    for (size_t k = 0; k < DT_COUNT(paddings) && node == DT_NONE; k++) {
+        *line = trim(*line, paddings[k]);
+        node = dt_names_find(&graph->node_names, line->text, line->length);
+    }
+    return node;
+}
+
 static dt_status read_line(span line, const dt_graph *graph, dt_order *order, dt_error *err)
 {
     if (memchr(line.text, '\0', line.length))
-        return DT_BAD_INPUT(err, "this is not a text file");
-    /* A spreadsheet leaves quotes and empty cells around a name. The exact name is tried first. */
-    static const char *const paddings[] = {"", " \t", " \t,;\""};
-    span name = line;
-    for (size_t k = 0; k < DT_COUNT(paddings); k++) {
-        name = trim(line, paddings[k]);
-        uint32_t node = dt_names_find(&graph->node_names, name.text, name.length);
-        if (node != DT_NONE)
-            return append(order, node, err);
-    }
-    if (name.length == 0 || name.text[0] == '#')
+        return DT_BAD_INPUT(err, "this is not a text file, or is UTF-16 without a byte-order mark");
+    uint32_t node = find_node(&line, graph);
+    if (node != DT_NONE)
+        return append(order, node, err);
+    if (line.length == 0 || line.text[0] == '#')
         return DT_OK;
-    return DT_BAD_INPUT(err, "unknown node '%.*s'", (int)name.length, name.text);
+    return DT_BAD_INPUT(err, "unknown node '%.*s'%s", (int)line.length, line.text,
+                        order->length ? "" : "; an order has one name a line, and no heading");
 }
 
 static dt_status read_lines(dt_input *input, const dt_graph *graph, dt_order *order,
@@ -108,12 +116,12 @@ static dt_status read_lines(dt_input *input, const dt_graph *graph, dt_order *or
 /* A node's name may start with a bracket too, so the first line is looked up. */
 static bool is_json(dt_chunk start, const dt_graph *graph)
 {
-    span text = trim((span){start.bytes, start.length}, " \t\r\n");
-    size_t length = 0;
-    while (length < text.length && !strchr("\r\n", text.text[length]))
-        length++;
-    return length > 0 && strchr("{[", text.text[0]) &&
-           dt_names_find(&graph->node_names, text.text, length) == DT_NONE;
+    span text = trim((span){start.bytes, start.length}, "\r\n");
+    span line = {text.text, 0};
+    while (line.length < text.length && !strchr("\r\n", text.text[line.length]))
+        line.length++;
+    text = trim(text, " \t\r\n");
+    return text.length > 0 && strchr("{[", text.text[0]) && find_node(&line, graph) == DT_NONE;
 }
 
 static dt_status skip_node(void *context, const dt_json *value, dt_error *err)

@@ -111,8 +111,10 @@ static dt_early_read find_early_read(const checker *c)
     find_completions(c, syncs, false, is_completed_by);
     for (uint32_t i = 0; i < graph->node_count; i++) {
         const dt_node *node = &graph->nodes[i];
-        for (uint32_t k = 0; k < node->input_count && dt_node_kind(graph, node) != DT_OP_VIEW;
-             k++) {
+        /* A view that allocates is a copy, and reads like any other node. */
+        bool only_views = dt_node_kind(graph, node) == DT_OP_VIEW &&
+                          (node->output_count == 0 || node->outputs[0].view_of != DT_NONE);
+        for (uint32_t k = 0; k < node->input_count && !only_views; k++) {
             const dt_node *input = &graph->nodes[node->needs[k]];
             uint32_t storage = input->output_count ? input->outputs[0].storage : DT_NONE;
             uint32_t copy = storage == DT_NONE ? DT_NONE : graph->storages[storage].owner;
