@@ -51,6 +51,14 @@ static dt_status refuse_limit(const dt_simulator *simulator, const dt_plan *plan
     return status;
 }
 
+static bool is_natural(const uint32_t *order, uint32_t count)
+{
+    for (uint32_t position = 0; position < count; position++)
+        if (order[position] != position)
+            return false;
+    return true;
+}
+
 static dt_status find_order(const dt_simulator *simulator, int effort, dt_arena *arena,
                             dt_plan *plan, dt_error *err)
 {
@@ -79,6 +87,10 @@ static dt_status find_order(const dt_simulator *simulator, int effort, dt_arena 
         DT_TRY(dt_search(&goal, order, &plan->unlimited_step_ns, err));
     dt_tasks_expand(&tasks, can_overlap ? order : lean, plan->order);
     DT_TRY(dt_simulate_score(simulator, plan->order, &plan->score, err));
+    /* Folding nodes into tasks moves views about. That alone is no reason to change an order. */
+    if (fits && plan->score.peak_bytes == plan->original.peak_bytes &&
+        is_natural(can_overlap ? order : lean, tasks.count))
+        use_own_order(simulator, plan);
     return fits ? DT_OK : refuse_limit(simulator, plan, "the smallest peak found", err);
 }
 

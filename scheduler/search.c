@@ -21,7 +21,6 @@ enum {
     /* Differences below these parts of a whole are not worth more passes. */
     NEGLIGIBLE_GAP = 1000,
     NEGLIGIBLE_MEMORY = 200,
-    NEGLIGIBLE_TOLERANCE = 200,
 };
 
 typedef enum { LATEST, START, LEAN, BEST } source;
@@ -162,24 +161,20 @@ static int64_t step_without_limit(searcher *s)
     return dt_min(step_ns, s->latest.step_ns);
 }
 
-/* Slack below the order's own peak is free. A higher peak has to earn its place. */
-static dt_status add_slack(searcher *s, dt_error *err)
+/* A forward pass also moves compute, such as the cast that feeds a gather, so it can make room for
+ * slack that moving collectives alone cannot. */
+static void start_feeders_early(searcher *s)
 {
-    const dt_search_goal *goal = s->goal;
-    dt_candidate *best = &s->best;
-    dt_candidate_copy(goal->tasks, best, &s->latest);
-    DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, best->peak_bytes, best->order,
-                          &best->peak_bytes, err));
-    if (goal->limit_bytes - best->peak_bytes > best->peak_bytes / NEGLIGIBLE_MEMORY) {
-        DT_TRY(dt_slack_widen(goal->tasks, goal->mirror, goal->limit_bytes, s->latest.order,
-                              &s->latest.peak_bytes, err));
-        int64_t stressed_ns = dt_scorer_stressed_step(&s->scorer, best->order);
-        if (dt_scorer_stressed_step(&s->scorer, s->latest.order) <
-            stressed_ns - stressed_ns / NEGLIGIBLE_TOLERANCE)
-            dt_candidate_copy(goal->tasks, &s->latest, best);
-    }
-    best->step_ns = dt_scorer_step(&s->scorer, best->order);
-    return DT_OK;
+    run_pass(s,
+             (pass){.guide = BEST,
+                    .reference = BEST,
+                    .compute_impatience = DT_FULL_PATIENCE,
+                    .transfer_impatience = DT_FULL_PATIENCE},
+             s->best.peak_bytes);
+    if (s->latest.step_ns == s->best.step_ns &&
+        dt_scorer_stressed_step(&s->scorer, s->latest.order) <
+            dt_scorer_stressed_step(&s->scorer, s->best.order))
+        dt_candidate_copy(s->goal->tasks, &s->latest, &s->best);
 }
 
 static void start_from_given_orders(searcher *s)
@@ -223,7 +218,9 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
         lower_peak(&s);
     DT_TRY(dt_polish(&s.scorer, goal->mirror, goal->limit_bytes, goal->bound_ns, goal->effort,
                      &s.best, err));
-    DT_TRY(add_slack(&s, err));
+    if (goal->effort)
+        start_feeders_early(&s);
+    DT_TRY(dt_slack_add(&s.scorer, goal->mirror, goal->limit_bytes, &s.best, err));
     *unlimited_step_ns = unlimited_ns < s.best.step_ns ? unlimited_ns : 0;
     return DT_OK;
 }

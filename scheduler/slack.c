@@ -1,15 +1,18 @@
 #include "scheduler/slack.h"
 
-#include "core/number.h"
 #include "scheduler/headroom.h"
 
+enum { BISECTIONS = 4, NEGLIGIBLE_PARTS = 200 };
+
 typedef struct {
+    const dt_scorer *scorer;
+    const dt_tasks *mirror;
     dt_headroom headroom;
     uint32_t *unmet;          /* by task: dependencies not yet taken */
     uint32_t *next_on_stream; /* by task */
     uint32_t *upcoming;       /* by stream: its first transfer that is not taken */
-    int64_t *compute_before_ns;
-    uint32_t *reversed; /* the result, written back to front for the pass in the other direction */
+    uint32_t *reversed;  /* the result, written back to front for the pass in the other direction */
+    uint32_t *backwards; /* holds it between the two passes */
     uint32_t left_count;
 } widener;
 
@@ -25,58 +28,88 @@ static bool take(widener *w, const dt_tasks *tasks, uint32_t t, int64_t limit_by
     return true;
 }
 
-/* Moves each transfer ahead of at most `lead_ns` of compute. In a mirror, that delays waits. */
+/* Starts each transfer as soon as memory allows. In a mirror, that delays its wait. */
 static void start_early(widener *w, const dt_tasks *tasks, const uint32_t *order,
-                        int64_t limit_bytes, int64_t lead_ns)
+                        int64_t limit_bytes)
 {
     dt_headroom_start(&w->headroom, tasks, order);
     for (uint32_t s = 0; s < tasks->stream_count; s++)
         w->upcoming[s] = DT_NONE;
-    int64_t compute_ns = 0;
     for (uint32_t position = tasks->count; position-- > 0;) {
         uint32_t t = order[position];
         w->unmet[t] = dt_lists_length(tasks->before, t);
         w->next_on_stream[t] = w->upcoming[tasks->items[t].stream];
         w->upcoming[tasks->items[t].stream] = t;
-        w->compute_before_ns[t] = compute_ns -= tasks->items[t].compute_ns;
     }
     for (w->left_count = tasks->count; w->left_count > 0;) {
         uint32_t front = order[w->headroom.front];
-        int64_t reach_ns = w->compute_before_ns[front] + lead_ns;
         for (uint32_t s = 1; s < tasks->stream_count; s++)
-            for (uint32_t t = w->upcoming[s];
-                 t != DT_NONE && w->unmet[t] == 0 && tasks->items[t].compute_ns == 0 &&
-                 w->compute_before_ns[t] <= reach_ns && take(w, tasks, t, limit_bytes);)
+            for (uint32_t t = w->upcoming[s]; t != DT_NONE && w->unmet[t] == 0 &&
+                                              tasks->items[t].compute_ns == 0 &&
+                                              take(w, tasks, t, limit_bytes);)
                 t = w->upcoming[s];
         if (!w->headroom.is_taken[front])
             (void)take(w, tasks, front, limit_bytes);
     }
 }
 
-dt_status dt_slack_widen(const dt_tasks *tasks, const dt_tasks *mirror, int64_t limit_bytes,
-                         uint32_t *order, int64_t *peak_bytes, dt_error *err)
+/* Returns the result's step under stress. */
+static int64_t widen(widener *w, const uint32_t *order, int64_t limit_bytes, dt_candidate *result)
 {
+    w->reversed = w->backwards;
+    start_early(w, w->scorer->tasks, order, limit_bytes);
+    w->reversed = result->order;
+    start_early(w, w->mirror, w->backwards, limit_bytes);
+    result->peak_bytes = w->headroom.peak_bytes;
+    result->step_ns = dt_scorer_step(w->scorer, result->order);
+    return dt_scorer_stressed_step(w->scorer, result->order);
+}
+
+/* Slack below the order's own peak is free. Above it, the lowest peak is sought that does nearly as
+ * well under stress as the whole limit. */
+static void add_slack(widener *w, int64_t limit_bytes, dt_candidate *tight, dt_candidate *trial,
+                      dt_candidate *best)
+{
+    const dt_tasks *tasks = w->scorer->tasks;
+    dt_candidate_copy(tasks, best, tight);
+    int64_t stressed_ns = widen(w, tight->order, tight->peak_bytes, best);
+    if (limit_bytes == tight->peak_bytes)
+        return;
+    int64_t wanted_ns = widen(w, tight->order, limit_bytes, trial);
+    wanted_ns += wanted_ns / NEGLIGIBLE_PARTS;
+    if (stressed_ns <= wanted_ns && trial->step_ns == best->step_ns)
+        return;
+    dt_candidate_copy(tasks, trial, best);
+    int64_t low_bytes = tight->peak_bytes;
+    for (int attempt = 0; attempt < BISECTIONS && low_bytes < best->peak_bytes; attempt++) {
+        int64_t middle_bytes = low_bytes + (best->peak_bytes - low_bytes) / 3;
+        if (widen(w, tight->order, middle_bytes, trial) <= wanted_ns &&
+            trial->step_ns == best->step_ns)
+            dt_candidate_copy(tasks, trial, best);
+        else
+            low_bytes = middle_bytes;
+    }
+}
+
+dt_status dt_slack_add(const dt_scorer *scorer, const dt_tasks *mirror, int64_t limit_bytes,
+                       dt_candidate *best, dt_error *err)
+{
+    const dt_tasks *tasks = scorer->tasks;
     dt_arena arena = {0};
-    uint32_t *backwards = DT_NEW(&arena, uint32_t, tasks->count);
     widener w = {
+        .scorer = scorer,
+        .mirror = mirror,
         .unmet = DT_NEW(&arena, uint32_t, tasks->count),
         .next_on_stream = DT_NEW(&arena, uint32_t, tasks->count),
         .upcoming = DT_NEW(&arena, uint32_t, tasks->stream_count),
-        .compute_before_ns = DT_NEW(&arena, int64_t, tasks->count),
+        .backwards = DT_NEW(&arena, uint32_t, tasks->count),
     };
     dt_headroom_init(&w.headroom, tasks, &arena);
+    dt_candidate tight = {.order = DT_NEW(&arena, uint32_t, tasks->count)};
+    dt_candidate trial = {.order = DT_NEW(&arena, uint32_t, tasks->count)};
     bool failed = arena.failed;
-    if (!failed) {
-        /* Enough for any one transfer to take twice its estimate. */
-        int64_t lead_ns = 0;
-        for (uint32_t t = 0; t < tasks->count; t++)
-            lead_ns = dt_max(lead_ns, tasks->items[t].transfer_ns);
-        w.reversed = backwards;
-        start_early(&w, tasks, order, limit_bytes, lead_ns);
-        w.reversed = order;
-        start_early(&w, mirror, backwards, limit_bytes, lead_ns);
-        *peak_bytes = w.headroom.peak_bytes;
-    }
+    if (!failed)
+        add_slack(&w, limit_bytes, &tight, &trial, best);
     dt_arena_free(&arena);
     return failed ? DT_NO_MEMORY(err) : DT_OK;
 }

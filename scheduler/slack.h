@@ -4,10 +4,10 @@
 #ifndef DT_SCHEDULER_SLACK_H
 #define DT_SCHEDULER_SLACK_H
 
-#include "scheduler/tasks.h"
+#include "scheduler/candidate.h"
 
-/* `order` is an order of `tasks` that fits `limit_bytes`, and is rewritten in place. */
-dt_status dt_slack_widen(const dt_tasks *tasks, const dt_tasks *mirror, int64_t limit_bytes,
-                         uint32_t *order, int64_t *peak_bytes, dt_error *err);
+/* `best` fits `limit_bytes`, and is rewritten in place. */
+dt_status dt_slack_add(const dt_scorer *scorer, const dt_tasks *mirror, int64_t limit_bytes,
+                       dt_candidate *best, dt_error *err);
 
 #endif
