@@ -1,0 +1,215 @@
+#include "core/json_write.h"
+#include "tests/core/shorthand.h"
+
+#include <math.h>
+
+static dt_arena arena;
+static dt_json root;
+static dt_error err;
+
+static void free_document(void)
+{
+    dt_arena_free(&arena);
+}
+
+static dt_status parse(const char *text, const dt_json_stream *stream)
+{
+    dt_input *input = NULL;
+    assert_ok(dt_input_open(write_json("in.json", text).text, &input, &err), err);
+    dt_status status = dt_json_read(input, stream, &arena, &root, &err);
+    dt_input_close(input);
+    return status;
+}
+
+static dt_status parse_and_free(char *text)
+{
+    dt_status status = parse(text, NULL);
+    free(text);
+    return status;
+}
+
+static const struct {
+    const char *text;
+    bool is_integer, is_double;
+    int64_t integer;
+    double number;
+    const char *description;
+} value_cases[] = {
+    {"8", true, true, 8, 8, "8"},
+    {"-8.0", true, true, -8, -8, "-8.0"},
+    {"1e3", true, true, 1000, 1000, "1e3"},
+    {"0.25", false, true, 0, 0.25, "0.25"},
+    {"1e19", false, true, 0, 1e19, "1e19"},
+    {"1e999", false, false, 0, 0, "1e999"},
+    {"'8'", false, false, 0, 0, "a string"},
+    {"true", false, false, 0, 0, "true"},
+    {"null", false, false, 0, 0, "null"},
+    {"[8]", false, false, 0, 0, "a list"},
+    {"{}", false, false, 0, 0, "an object"},
+};
+
+START_TEST(values_convert_only_to_what_they_are)
+{
+    assert_ok(parse(value_cases[_i].text, NULL), err);
+    int64_t integer = 0;
+    double number = 0;
+    ck_assert(dt_json_integer(&root, &integer) == value_cases[_i].is_integer);
+    ck_assert(dt_json_double(&root, &number) == value_cases[_i].is_double);
+    ck_assert_int_eq(integer, value_cases[_i].integer);
+    ck_assert_double_eq(number, value_cases[_i].number);
+    ck_assert_str_eq(dt_json_describe(&root), value_cases[_i].description);
+}
+END_TEST
+
+START_TEST(members_are_found_by_their_last_exact_key)
+{
+    assert_ok(parse("{'a':'first', /* note */ 'a':'\\u00e9\\ud83d\\ude00\\n',\r\n"
+                    "'none':null, // note\n'nul':'x\\u0000y'}",
+                    NULL),
+              err);
+    ck_assert_pstr_eq(dt_json_string(dt_json_get(&root, "a")), "\u00E9\U0001F600\n");
+    ck_assert_ptr_null(dt_json_get(&root, "A"));
+    ck_assert_ptr_null(dt_json_get(&root, "none"));
+    ck_assert_ptr_null(dt_json_string(dt_json_get(&root, "nul")));
+    ck_assert_ptr_null(dt_json_get(dt_json_get(&root, "absent"), "a"));
+}
+END_TEST
+
+static const struct {
+    const char *text, *place, *cause;
+} broken_cases[] = {
+    {"", "line 1", "empty or not JSON"},
+    {" \n ", "line 2", "empty or not JSON"},
+    {"{'a':[1,\n2", "line 2, byte 10: at \"a\"", "cut off"},
+    {"{'a':1,\n\n'b':}", "line 3", "not valid JSON"},
+    {"{'a':1,}", "line 1", "not valid JSON"},
+    {"{} {}", "line 1", "not valid JSON"},
+    {"{'a':'caf\xE9'}", "at \"a\"", "not valid JSON"},
+    {"{'a':NaN}", "at \"a\"", "not finite"},
+    {"{'a':Infinity}", "at \"a\"", "not finite"},
+    {"{'a':-Infinity}", "at \"a\"", "not finite"},
+};
+
+START_TEST(broken_text_is_refused_with_its_place)
+{
+    ck_assert_int_eq(parse(broken_cases[_i].text, NULL), DT_ERR_INPUT);
+    assert_contains(err.message, broken_cases[_i].place);
+    assert_contains(err.message, broken_cases[_i].cause);
+}
+END_TEST
+
+START_TEST(nesting_is_limited_to_64)
+{
+    char *closers = repeat("", "]", 64, "");
+    assert_ok(parse_and_free(repeat("", "[", 64, closers)), err);
+    ck_assert_int_eq(parse_and_free(repeat("", "[", 65, closers)), DT_ERR_INPUT);
+    assert_contains(err.message, "deeper than the limit of 64");
+    free(closers);
+}
+END_TEST
+
+START_TEST(a_string_may_span_chunks)
+{
+    assert_ok(parse_and_free(repeat("['", "abc", 100000, "']")), err);
+    ck_assert_uint_eq(root.items[0].count, 300000);
+}
+END_TEST
+
+START_TEST(an_endless_gap_is_refused)
+{
+    ck_assert_int_eq(parse_and_free(repeat("[", "        ", (5 << 20) / 8, "]")), DT_ERR_INPUT);
+    assert_contains(err.message, "limit of 4 MiB");
+}
+END_TEST
+
+static dt_status add_up(void *context, const dt_json *value, dt_error *failure)
+{
+    int64_t number = 0;
+    if (!dt_json_integer(dt_json_get(value, "n"), &number))
+        return DT_BAD_INPUT(failure, "no number");
+    *(int64_t *)context += number;
+    return DT_OK;
+}
+
+START_TEST(only_the_top_level_list_is_streamed)
+{
+    int64_t sum = 0;
+    const dt_json_stream stream = {"rows", add_up, &sum};
+    assert_ok(parse("{'a':{'rows':[{'n':100}]},'rows':[{'n':1,'rows':[7]},{'n':20}],'z':'last'}",
+                    &stream),
+              err);
+    ck_assert_int_eq(sum, 21);
+    ck_assert_uint_eq(dt_json_get(&root, "rows")->count, 0);
+    ck_assert_uint_eq(dt_json_get(dt_json_get(&root, "a"), "rows")->count, 1);
+    ck_assert_pstr_eq(dt_json_string(dt_json_get(&root, "z")), "last");
+    ck_assert_int_eq(parse("{'rows':[{}]}", &stream), DT_ERR_INPUT);
+    ck_assert_str_eq(err.message, "no number");
+}
+END_TEST
+
+static void start_document(dt_writer *writer)
+{
+    dt_output *output = NULL;
+    assert_ok(dt_output_open(scratch_path("out.json").text, &output, &err), err);
+    dt_write_start(writer, output);
+}
+
+static void assert_document_is(dt_writer *writer, const char *wanted)
+{
+    dt_write_finish(writer);
+    assert_ok(dt_output_commit(writer->output, &err), err);
+    dt_output_free(writer->output);
+    char *json = read_file(write_json("wanted.json", wanted).text, NULL);
+    assert_file_holds(scratch_path("out.json").text, json);
+    free(json);
+}
+
+START_TEST(the_writer_spells_each_kind_of_value)
+{
+    dt_writer writer;
+    start_document(&writer);
+    dt_write_string(&writer, "a\"b", "\\ \n \x1B \u00E9 \xFF\xC3");
+    dt_write_array(&writer, "list");
+    dt_write_integer(&writer, NULL, INT64_MAX);
+    dt_write_us(&writer, NULL, 1500);
+    dt_write_line(&writer);
+    dt_write_double(&writer, NULL, 0.1);
+    dt_write_double(&writer, NULL, (double)INFINITY);
+    dt_write_bool(&writer, NULL, false);
+    dt_write_string(&writer, NULL, NULL);
+    dt_write_array_end(&writer);
+    assert_document_is(&writer, "{'a\\'b':'\\\\ \\n \\u001B \u00E9 ?\?',"
+                                "'list':[9223372036854775807,1.5,\n0.1,null,false,null]}\n");
+}
+END_TEST
+
+START_TEST(a_copied_value_is_written_as_it_was_read)
+{
+#define VALUE "{'n':[1.50,1e400,-0],'s':'x\\u0000y','e':[{},[]],'t':true,'f':false,'z':null}"
+    assert_ok(parse(VALUE, NULL), err);
+    dt_arena other = {0};
+    dt_json copy = dt_json_copy(&other, &root);
+    free_document();
+    dt_writer writer;
+    start_document(&writer);
+    dt_write_value(&writer, "v", &copy);
+    assert_document_is(&writer, "{'v':" VALUE "}\n");
+    dt_arena_free(&other);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    TCase *tcase = tcase_create("all");
+    tcase_add_checked_fixture(tcase, NULL, free_document);
+    ADD_ROWS(tcase, values_convert_only_to_what_they_are, value_cases);
+    tcase_add_test(tcase, members_are_found_by_their_last_exact_key);
+    ADD_ROWS(tcase, broken_text_is_refused_with_its_place, broken_cases);
+    tcase_add_test(tcase, nesting_is_limited_to_64);
+    tcase_add_test(tcase, a_string_may_span_chunks);
+    tcase_add_test(tcase, an_endless_gap_is_refused);
+    tcase_add_test(tcase, only_the_top_level_list_is_streamed);
+    tcase_add_test(tcase, the_writer_spells_each_kind_of_value);
+    tcase_add_test(tcase, a_copied_value_is_written_as_it_was_read);
+    return suite_of("json", tcase);
+}
