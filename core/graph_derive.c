@@ -114,6 +114,14 @@ static dt_storage own_storage(const dt_tensor *tensor, uint32_t owner)
     };
 }
 
+static uint32_t count_holders(const dt_node *node)
+{
+    uint32_t count = node->output_count;
+    while (count > 1 && node->outputs[count - 1].storage == node->outputs[count - 2].storage)
+        count--;
+    return count;
+}
+
 static dt_status assign_storages(dt_graph *graph, dt_error *err)
 {
     size_t count = 0;
@@ -141,6 +149,7 @@ static dt_status assign_storages(dt_graph *graph, dt_error *err)
                                     "pass the limit of 2^60 bytes",
                                     graph->nodes[i].name);
         }
+        graph->nodes[i].holder_count = count_holders(&graph->nodes[i]);
     }
     return DT_OK;
 }
@@ -154,11 +163,12 @@ static dt_status limit_reads(const dt_graph *graph, uint32_t *read_count, dt_err
         const dt_node *node = &graph->nodes[i];
         int64_t reads = node->awaits == DT_NONE ? 0 : read_count[node->awaits];
         for (uint32_t k = 0; k < node->input_count; k++)
-            reads += 1 + (int64_t)graph->nodes[node->needs[k]].output_count;
+            reads += 1 + (int64_t)graph->nodes[node->needs[k]].holder_count;
         total += reads;
         if (total > INT64_C(2) * DT_MAX_EDGES)
-            return DT_BAD_INPUT(err, "node '%s': the graph reads more than the limit of %d tensors",
-                                node->name, DT_MAX_EDGES);
+            return DT_BAD_INPUT(
+                err, "node '%s': the graph reads more than the limit of %d nodes and tensors",
+                node->name, 2 * DT_MAX_EDGES);
         read_count[i] = (uint32_t)reads;
     }
     return DT_OK;
@@ -194,8 +204,8 @@ static dt_status derive(dt_graph *graph, dt_arena *scratch, dt_error *err)
         return DT_NO_MEMORY(err);
     DT_TRY(find_operators(graph, err));
     DT_TRY(assign_roles(graph, per_node, err));
-    DT_TRY(limit_reads(graph, per_node, err));
     DT_TRY(assign_storages(graph, err));
+    DT_TRY(limit_reads(graph, per_node, err));
     keep_storages(graph, scratch);
     return scratch->failed ? DT_NO_MEMORY(err) : DT_OK;
 }
