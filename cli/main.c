@@ -4,6 +4,9 @@
 #include <errno.h>
 #include <signal.h>
 #include <string.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 enum { EXIT_OK, EXIT_BAD_INPUT, EXIT_BAD_USAGE };
 
@@ -77,12 +80,24 @@ static int run(int argc, char **argv, dt_error *err)
     return EXIT_OK;
 }
 
+/* Each stage frees its scratch memory and the next asks for as much again. Handing it back to the
+ * kernel in between costs a page fault for every page. */
+static void keep_freed_memory(void)
+{
+#ifdef __GLIBC__
+    (void)mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    (void)mallopt(M_TRIM_THRESHOLD, 256 << 20);
+    (void)mallopt(M_TOP_PAD, 4 << 20);
+#endif
+}
+
 int main(int argc, char **argv)
 {
     if (argc < 2) {
         print_help(stderr);
         return EXIT_BAD_USAGE;
     }
+    keep_freed_memory();
     (void)signal(SIGXFSZ, SIG_IGN); /* so that a write fails, and its file is removed */
     dt_error err = {0};
     int exit_status = run(argc, argv, &err);

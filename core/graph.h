@@ -50,9 +50,10 @@ typedef struct {
     dt_tensor *outputs;
     int64_t given_ns; /* the file's "cost_us", or -1 */
     uint32_t input_count, need_count, output_count;
-    uint32_t op;     /* index into the graph's `op_names` and `operators` */
-    uint32_t group;  /* DT_NONE unless this is a collective */
-    uint32_t awaits; /* the collective that this wait blocks on, or DT_NONE */
+    uint32_t holder_count; /* later outputs only repeat a storage, as a split's pieces do */
+    uint32_t op;           /* index into the graph's `op_names` and `operators` */
+    uint32_t group;        /* DT_NONE unless this is a collective */
+    uint32_t awaits;       /* the collective that this wait blocks on, or DT_NONE */
     bool is_input;
     bool keep;
     bool is_fence; /* may have hidden effects, so collectives and their waits never pass it */

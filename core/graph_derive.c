@@ -163,7 +163,7 @@ static dt_status limit_reads(const dt_graph *graph, uint32_t *read_count, dt_err
         const dt_node *node = &graph->nodes[i];
         int64_t reads = node->awaits == DT_NONE ? 0 : read_count[node->awaits];
         for (uint32_t k = 0; k < node->input_count; k++)
-            reads += 1 + (int64_t)graph->nodes[node->needs[k]].holder_count;
+            reads += 1 + (int64_t)graph->nodes[node->needs[k]].output_count;
         total += reads;
         if (total > INT64_C(2) * DT_MAX_EDGES)
             return DT_BAD_INPUT(

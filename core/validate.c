@@ -131,7 +131,7 @@ static void note_reads(const checker *c, const dt_node *reader, uint32_t place,
 {
     for (uint32_t k = 0; k < reader->input_count; k++) {
         const dt_node *input = &c->graph->nodes[reader->needs[k]];
-        for (uint32_t output = 0; output < input->output_count; output++) {
+        for (uint32_t output = 0; output < input->holder_count; output++) {
             uint32_t storage = input->outputs[output].storage;
             if (storage != DT_NONE && place > last_place[storage])
                 last_place[storage] = place;

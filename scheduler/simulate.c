@@ -12,7 +12,7 @@ typedef struct {
 static void use_outputs(use_collector *collector, uint32_t user, uint32_t holder)
 {
     const dt_node *node = &collector->graph->nodes[holder];
-    for (uint32_t k = 0; k < node->output_count; k++) {
+    for (uint32_t k = 0; k < node->holder_count; k++) {
         uint32_t storage = node->outputs[k].storage;
         if (storage == DT_NONE || collector->seen_by[storage] == user + 1)
             continue;
