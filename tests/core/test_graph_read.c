@@ -283,8 +283,9 @@ END_TEST
 
 START_TEST(a_graph_that_squares_its_size_is_refused)
 {
-    char *wide = repeat("{" HEAD ",'nodes':[{'name':'a','op':'f','outputs':[null", ",null", 12000,
-                        "]},{'name':'b','op':'f','inputs':['a'");
+    char *wide =
+        repeat("{" HEAD ",'nodes':[{'name':'a','op':'f','outputs':[null",
+               ",{'dtype':'int8','shape':[]}", 12000, "]},{'name':'b','op':'f','inputs':['a'");
     char *text = repeat(wide, ",'a'", 12000, "]}]}");
     assert_refused(write_json("square.json", text),
                    "node 'b': the graph reads more than the limit");
