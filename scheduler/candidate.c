@@ -28,14 +28,17 @@ static inline int64_t step_of(const dt_scorer *scorer, const uint32_t *order, bo
             task.compute_ns = task.compute_ns * percent / 100;
             task.transfer_ns = task.transfer_ns * percent * 3 / 200;
         }
-        if (task.awaits != DT_NONE)
+        /* A wait without nodes stands for the end of the step, and stalls nothing. */
+        if (task.awaits != DT_NONE && dt_lists_length(tasks->nodes, t) > 0)
             now_ns = dt_max(now_ns, scorer->end_ns[task.awaits]);
         now_ns += task.compute_ns;
         if (task.stream)
             scorer->end_ns[t] = clock_ns[task.stream] =
                 dt_max(clock_ns[task.stream], now_ns) + task.transfer_ns;
     }
-    return now_ns; /* every transfer has a wait */
+    for (uint32_t stream = 1; stream < tasks->stream_count; stream++)
+        now_ns = dt_max(now_ns, clock_ns[stream]);
+    return now_ns;
 }
 
 int64_t dt_scorer_step(const dt_scorer *scorer, const uint32_t *order)

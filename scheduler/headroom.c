@@ -120,12 +120,6 @@ static uint32_t last_overflow(const dt_headroom *headroom, uint32_t end, int64_t
     return (uint32_t)(found - headroom->leaf_count);
 }
 
-int64_t dt_headroom_projected_peak(const dt_headroom *headroom)
-{
-    return dt_max(headroom->peak_bytes,
-                  headroom->live_bytes + rise_before(headroom, headroom->tasks->count));
-}
-
 /* Where a span would end without its last remaining user. */
 static uint32_t end_without_last(const dt_headroom *headroom, const struct dt_span *span)
 {

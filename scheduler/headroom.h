@@ -26,9 +26,6 @@ void dt_headroom_init(dt_headroom *headroom, const dt_tasks *tasks, dt_arena *ar
 /* Borrows `reference` until the next start. */
 void dt_headroom_start(dt_headroom *headroom, const dt_tasks *tasks, const uint32_t *reference);
 
-/* The peak of the tasks taken so far followed by the rest of the reference. */
-int64_t dt_headroom_projected_peak(const dt_headroom *headroom);
-
 /* How much taking `task` would change the live bytes. */
 int64_t dt_headroom_change(const dt_headroom *headroom, uint32_t task);
 

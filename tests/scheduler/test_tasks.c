@@ -1,0 +1,153 @@
+/* The searches keep faster state of their own. This checks it against the simulator. */
+#include "scheduler/candidate.h"
+#include "scheduler/headroom.h"
+#include "scheduler/ranking.h"
+#include "tests/scheduler/fixture.h"
+#include "tests/support/random_graph.h"
+
+enum { NODES = 70, MAX_TASKS = 2 * NODES, SEEDS = 60 };
+
+typedef struct {
+    scheduled s;
+    dt_simulator simulator;
+    dt_tasks directions[2];
+    dt_arena arena;
+} problem;
+
+static void set_up(problem *p, uint64_t seed)
+{
+    *p = (problem){.s = schedule_graph(random_graph(seed, NODES), NULL, "0")};
+    dt_error *err = &p->s.err;
+    assert_ok(dt_simulator_init(p->s.graph, p->s.costs->node_ns, &p->simulator, err), *err);
+    assert_ok(dt_tasks_build(&p->simulator, true, &p->arena, &p->directions[0], err), *err);
+    assert_ok(dt_tasks_mirror(&p->directions[0], &p->arena, &p->directions[1], err), *err);
+}
+
+static void tear_down(problem *p)
+{
+    dt_arena_free(&p->arena);
+    dt_simulator_free(&p->simulator);
+    release(&p->s);
+}
+
+static uint32_t some_ready_task(const dt_tasks *tasks, const bool *is_taken, uint64_t *seed)
+{
+    for (uint32_t t = random_below(seed, tasks->count);; t = (t + 1) % tasks->count) {
+        bool is_ready = !is_taken[t];
+        DT_EACH (earlier, tasks->before, t)
+            is_ready = is_ready && is_taken[*earlier];
+        if (is_ready)
+            return t;
+    }
+}
+
+static void shuffle(const dt_tasks *tasks, uint64_t *seed, uint32_t *order)
+{
+    bool is_taken[MAX_TASKS] = {0};
+    for (uint32_t position = 0; position < tasks->count; position++) {
+        order[position] = some_ready_task(tasks, is_taken, seed);
+        is_taken[order[position]] = true;
+    }
+}
+
+START_TEST(any_order_of_tasks_scores_as_its_nodes_do)
+{
+    for (uint64_t seed = 0; seed < SEEDS; seed++) {
+        problem p;
+        set_up(&p, seed);
+        const dt_tasks *tasks = &p.directions[0];
+        dt_scorer scorer = dt_scorer_new(tasks, &p.arena);
+        uint32_t order[MAX_TASKS];
+        uint32_t nodes[MAX_TASKS];
+        shuffle(tasks, &(uint64_t){seed}, order);
+        dt_tasks_expand(tasks, order, nodes);
+        assert_ok(
+            dt_validate(p.s.graph, nodes, p.simulator.order_length, DT_UNLIMITED, NULL, &p.s.err),
+            p.s.err);
+        dt_score score;
+        assert_ok(dt_simulate_score(&p.simulator, nodes, &score, &p.s.err), p.s.err);
+        ck_assert_int_eq(dt_max(dt_scorer_peak(&scorer, order), p.simulator.input_bytes),
+                         score.peak_bytes);
+        ck_assert_int_eq(dt_scorer_step(&scorer, order), score.step_ns);
+        tear_down(&p);
+    }
+}
+END_TEST
+
+/* The peak of the taken tasks, then `next`, then the rest of the reference. */
+static int64_t peak_if_taken(const dt_scorer *scorer, const dt_headroom *headroom,
+                             const uint32_t *taken, uint32_t taken_count, uint32_t next)
+{
+    uint32_t order[MAX_TASKS];
+    uint32_t length = taken_count;
+    memcpy(order, taken, taken_count * sizeof *order);
+    order[length++] = next;
+    for (uint32_t position = 0; position < scorer->tasks->count; position++) {
+        uint32_t t = headroom->reference[position];
+        if (t != next && !headroom->is_taken[t])
+            order[length++] = t;
+    }
+    return dt_scorer_peak(scorer, order);
+}
+
+START_TEST(headroom_allows_exactly_the_moves_that_fit)
+{
+    int refusal_count = 0;
+    for (uint64_t seed = 0; seed < SEEDS; seed++) {
+        problem p;
+        set_up(&p, seed);
+        const dt_tasks *tasks = &p.directions[_i];
+        dt_scorer scorer = dt_scorer_new(tasks, &p.arena);
+        uint32_t reference[MAX_TASKS];
+        uint32_t taken[MAX_TASKS];
+        uint64_t state = seed;
+        shuffle(tasks, &state, reference);
+        int64_t limit_bytes = dt_scorer_peak(&scorer, reference) + (int64_t)seed % 8;
+        dt_headroom headroom;
+        dt_headroom_init(&headroom, tasks, &p.arena);
+        dt_headroom_start(&headroom, tasks, reference);
+        for (uint32_t count = 0, blocker; count < tasks->count;) {
+            uint32_t t = some_ready_task(tasks, headroom.is_taken, &state);
+            bool fits = peak_if_taken(&scorer, &headroom, taken, count, t) <= limit_bytes;
+            ck_assert_int_eq(dt_headroom_take(&headroom, t, limit_bytes, &blocker), fits);
+            ck_assert(fits || blocker == DT_NONE || !headroom.is_taken[blocker]);
+            taken[count] = t;
+            count += fits;
+            refusal_count += !fits;
+        }
+        ck_assert_int_eq(headroom.peak_bytes, dt_scorer_peak(&scorer, taken));
+        tear_down(&p);
+    }
+    ck_assert_int_gt(refusal_count, SEEDS);
+}
+END_TEST
+
+START_TEST(the_sort_is_stable_and_agrees_with_the_heap)
+{
+    enum { MOST = 300 };
+    for (uint64_t count = 0, seed = 1; count < MOST; count += 7) {
+        dt_ranked items[MOST];
+        dt_ranked spare[MOST];
+        dt_ranked heap_items[MOST];
+        dt_heap heap = {heap_items, 0};
+        for (uint32_t k = 0; k < count; k++) {
+            items[k] = (dt_ranked){(int64_t)random_below(&seed, 40) - 20, k};
+            dt_heap_push(&heap, items[k].key, k);
+        }
+        dt_ranked_sort(items, spare, (uint32_t)count);
+        for (uint32_t k = 0; k < count; k++) {
+            ck_assert(k == 0 || items[k - 1].key <= items[k].key);
+            ck_assert_uint_eq(items[k].task, dt_heap_pop(&heap).task);
+        }
+    }
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    TCase *tcase = tcase_create("tasks");
+    tcase_add_test(tcase, any_order_of_tasks_scores_as_its_nodes_do);
+    tcase_add_loop_test(tcase, headroom_allows_exactly_the_moves_that_fit, 0, 2);
+    tcase_add_test(tcase, the_sort_is_stable_and_agrees_with_the_heap);
+    return suite_of("tasks", tcase);
+}
