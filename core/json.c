@@ -7,16 +7,25 @@
 #include <string.h>
 #include <strings.h>
 
+enum { ASCII_CASE_BIT = 0x20 };
+
 const dt_json *dt_json_get(const dt_json *object, const char *key)
 {
     if (!dt_json_is(object, DT_JSON_OBJECT))
         return NULL;
+    const dt_json *found = NULL;
     for (uint32_t i = object->count; i-- > 0;) {
         const dt_json *member = &object->items[i];
-        if (member->key[0] == key[0] && strcmp(member->key, key) == 0)
-            return member->type == DT_JSON_NULL ? NULL : member;
+        if ((member->key[0] | ASCII_CASE_BIT) != (key[0] | ASCII_CASE_BIT))
+            continue;
+        if (strcmp(member->key, key) == 0) {
+            found = member;
+            break;
+        }
+        if (!found && strcasecmp(member->key, key) == 0)
+            found = member;
     }
-    return NULL;
+    return dt_json_is(found, DT_JSON_NULL) ? NULL : found;
 }
 
 const char *dt_json_string(const dt_json *value)

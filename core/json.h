@@ -43,7 +43,8 @@ dt_status dt_json_check_format(const dt_json *root, const char *format, int newe
 
 /* The functions below accept NULL for a value that is absent. */
 
-/* An object's member, or NULL if it is absent or null. The last of equal keys counts. */
+/* An object's member, or NULL if it is absent or null. The last of equal keys counts. A key in
+ * another letter case serves if there is no exact one. */
 const dt_json *dt_json_get(const dt_json *object, const char *key);
 /* A string's text. NULL for anything else, and for a string that holds a NUL. */
 const char *dt_json_string(const dt_json *value);

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <yajl/yajl_parse.h>
 
 enum {
@@ -121,7 +122,7 @@ static int open_value(reader *r, dt_json_type type)
         return stop(r, DT_BAD_INPUT(r->err, "nested deeper than the limit of %d", MAX_DEPTH));
     r->open[r->depth++] = (open_container){r->stack_size, r->key, type};
     if (r->depth == STREAMED_ARRAY_DEPTH && type == DT_JSON_ARRAY && r->stream && r->key &&
-        strcmp(r->key, r->stream->key) == 0) {
+        strcasecmp(r->key, r->stream->key) == 0) {
         if (r->has_streamed)
             return stop(r, DT_BAD_INPUT(r->err, "this list is given twice"));
         r->is_streaming = r->has_streamed = true;
@@ -170,7 +171,7 @@ static const char *element_name(const reader *r)
     const open_container *element = &r->open[STREAMED_ARRAY_DEPTH];
     size_t end = r->depth > STREAMED_ARRAY_DEPTH + 1 ? element[1].first : r->stack_size;
     for (size_t i = element->first; i < end; i++)
-        if (r->stack[i].key && strcmp(r->stack[i].key, "name") == 0)
+        if (r->stack[i].key && strcasecmp(r->stack[i].key, "name") == 0)
             return dt_json_string(&r->stack[i]);
     return NULL;
 }

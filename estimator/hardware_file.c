@@ -140,7 +140,7 @@ static const char *key_at(const dt_hardware_type *type, size_t index)
 static dt_status check_spelling(const dt_hardware_type *type, const char *key, dt_error *err)
 {
     for (size_t i = 0; key_at(type, i); i++)
-        if (strcmp(key_at(type, i), key) == 0)
+        if (strcasecmp(key_at(type, i), key) == 0)
             return DT_OK;
     dt_status status = DT_OK;
     for (size_t i = 0; key_at(type, i); i++) {

@@ -144,6 +144,13 @@ static const char *const spellings[] = {
     "'meta':{'name':'q','cost_us':-1},'attrs':{'dim':-1},'outputs':[null,{'dtype':'float32',"
     "'shape':[2,3],'stride':[1,2],'device':'cuda'}]}],'outputs':['z']}",
 
+    /* Field names in another letter case. Where both are there, the exact one counts. */
+    "{'FORMAT':'dovetail-graph','Version':1,'name':'g','Name':'other','Groups':{'dp':{'Size':9}},"
+    "'Nodes':[{'Name':'x','Op':'input','Keep':true},{'NAME':'y','OP':'input'},"
+    "{'name':'z','op':'f','Inputs':['x','x'],'After':['y'],'Group':'dp','Cost_US':1.25,"
+    "'Attrs':{'dim':-1},'Outputs':[null,{'DType':'float32','Shape':[2,3],'Stride':[1,2]}]}"
+    "],'Outputs':['z']}",
+
     /* A byte-order mark, CRLF, nulls, whole floats, escapes, and "hosts" left to its default. */
     "\xEF\xBB\xBF{'format':'Dovetail-Graph','version':1.0,'name':'g',\r\n'groups':{'dp':{'size':9}}"
     ","

@@ -61,14 +61,14 @@ START_TEST(values_convert_only_to_what_they_are)
 }
 END_TEST
 
-START_TEST(members_are_found_by_their_last_exact_key)
+START_TEST(members_are_found_by_their_last_key)
 {
     assert_ok(parse("{'a':'first', /* note */ 'a':'\\u00e9\\ud83d\\ude00\\n',\r\n"
                     "'none':null, // note\n'nul':'x\\u0000y'}",
                     NULL),
               err);
     ck_assert_pstr_eq(dt_json_string(dt_json_get(&root, "a")), "\u00E9\U0001F600\n");
-    ck_assert_ptr_null(dt_json_get(&root, "A"));
+    ck_assert_ptr_eq(dt_json_get(&root, "A"), dt_json_get(&root, "a"));
     ck_assert_ptr_null(dt_json_get(&root, "none"));
     ck_assert_ptr_null(dt_json_string(dt_json_get(&root, "nul")));
     ck_assert_ptr_null(dt_json_get(dt_json_get(&root, "absent"), "a"));
@@ -203,7 +203,7 @@ Suite *test_suite(void)
     TCase *tcase = tcase_create("all");
     tcase_add_checked_fixture(tcase, NULL, free_document);
     ADD_ROWS(tcase, values_convert_only_to_what_they_are, value_cases);
-    tcase_add_test(tcase, members_are_found_by_their_last_exact_key);
+    tcase_add_test(tcase, members_are_found_by_their_last_key);
     ADD_ROWS(tcase, broken_text_is_refused_with_its_place, broken_cases);
     tcase_add_test(tcase, nesting_is_limited_to_64);
     tcase_add_test(tcase, a_string_may_span_chunks);

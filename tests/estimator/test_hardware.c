@@ -51,7 +51,7 @@ END_TEST
 
 START_TEST(three_figures_make_a_device)
 {
-    test_path path = write_json("chip.json", DEVICE "'tflops_16bit':400,'tflops_fp32':25,"
+    test_path path = write_json("chip.json", DEVICE "'tflops_16bit':400,'TFLOPS_FP32':25,"
                                                     "'memory_gb_per_s':2000,'comment':[1]}");
     dt_device device;
     dt_error err = {0};
@@ -120,7 +120,7 @@ static const struct {
     {DEVICE "'base':'H100','luanch_us':1}", "did you mean \"launch_us\"?"},
     {DEVICE "'base':'H100','Memory-GB-per-s':1}", "did you mean \"memory_gb_per_s\"?"},
     {DEVICE "'base':'H100','tflops_bf16':1}", "did you mean \"tflops_16bit\" or \"tflops_8bit\""},
-    {DEVICE "'Base':'H100'}", "did you mean \"base\"?"},
+    {DEVICE "'bases':'H100'}", "did you mean \"base\"?"},
 };
 
 START_TEST(a_bad_file_is_refused_with_its_cause)
