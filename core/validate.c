@@ -100,6 +100,7 @@ static dt_early_read find_early_read(const checker *c)
     uint8_t *syncs = DT_NEW(c->arena, uint8_t, graph->node_count);
     uint32_t *was_completed_by = DT_NEW(c->arena, uint32_t, graph->node_count);
     uint32_t *is_completed_by = DT_NEW(c->arena, uint32_t, graph->node_count);
+    uint32_t *last_copy_into = DT_NEW(c->arena, uint32_t, graph->storage_count); /* plus one */
     if (c->arena->failed)
         return (dt_early_read){DT_NONE, DT_NONE};
     for (uint32_t i = 0; i < graph->node_count; i++) {
@@ -117,11 +118,13 @@ static dt_early_read find_early_read(const checker *c)
         for (uint32_t k = 0; k < node->input_count && !only_views; k++) {
             const dt_node *input = &graph->nodes[node->needs[k]];
             uint32_t storage = input->output_count ? input->outputs[0].storage : DT_NONE;
-            uint32_t copy = storage == DT_NONE ? DT_NONE : graph->storages[storage].owner;
+            uint32_t copy = storage == DT_NONE ? DT_NONE : last_copy_into[storage] - 1;
             if (copy != DT_NONE && was_completed_by[copy] < i &&
                 (is_completed_by[copy] == DT_NONE || c->place[is_completed_by[copy]] > c->place[i]))
                 return (dt_early_read){i, copy};
         }
+        if (syncs[i] == DT_SYNC_ASYNC_COPY)
+            last_copy_into[node->outputs[0].storage] = i + 1;
     }
     return (dt_early_read){DT_NONE, DT_NONE};
 }

@@ -3,6 +3,7 @@
 typedef struct {
     const dt_simulator *simulator;
     uint32_t *completed_by; /* by node: what completes this non-blocking copy; 0 for others */
+    uint32_t *filled_by;    /* by storage: what completes the last such copy into it, or 0 */
     uint32_t *last_reader;  /* by storage, plus one */
     uint32_t *items;        /* NULL while only counting */
     uint32_t count;
@@ -45,13 +46,15 @@ static void add_cautious_edges(edge_collector *collector, uint32_t index, uint32
         *open_copy = DT_NONE;
     }
     DT_EACH (s, collector->simulator->uses, index) {
-        uint32_t completion = completed_by[graph->storages[*s].owner];
+        uint32_t completion = collector->filled_by[*s];
         if (completion && completion < index)
             add(collector, completion);
         collector->last_reader[*s] = index + 1;
     }
     const dt_node *node = &graph->nodes[index];
-    for (uint32_t k = 0; k < node->output_count; k++) {
+    if (completed_by[index])
+        collector->filled_by[node->outputs[0].storage] = completed_by[index];
+    for (uint32_t k = 0; k < node->holder_count; k++) {
         uint32_t storage = node->outputs[k].storage;
         if (storage != DT_NONE && collector->last_reader[storage] != index + 1 && !node->is_input)
             add(collector, graph->storages[storage].owner);
@@ -98,8 +101,13 @@ dt_lists dt_precedence_list(const dt_simulator *simulator, bool is_cautious, dt_
         find_completions(graph, completed_by);
     /* The first round counts, the second fills. */
     for (int round = 0; round < 2; round++) {
-        edge_collector collector = {simulator, completed_by,
-                                    DT_NEW(arena, uint32_t, graph->storage_count), needs.items, 0};
+        edge_collector collector = {
+            .simulator = simulator,
+            .completed_by = completed_by,
+            .filled_by = DT_NEW(arena, uint32_t, graph->storage_count),
+            .last_reader = DT_NEW(arena, uint32_t, graph->storage_count),
+            .items = needs.items,
+        };
         if (arena->failed)
             break;
         collect_edges(&collector, needs.starts);

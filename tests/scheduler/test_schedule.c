@@ -14,8 +14,8 @@
 /* 50 us of communication that the 30 us of `a` could hide. */
 #define HIDEABLE(between)                                                                          \
     KEPT("x", 1)                                                                                   \
-    WORK("a", "'x'", 30, 1) between SEND("c", "x", 50, 1) WAIT("w", "c")                           \
-        WORK("z", "'a','w'", 5, 1) END
+    WORK("a", "'x'", 30, 1)                                                                        \
+    between SEND("c", "x", 50, 1) WAIT("w", "c") WORK("z", "'a','w'", 5, 1) END
 /* A weight gradient that takes `compute` us to find and `reduce` us to send. */
 #define GRADIENT(k, compute, reduce)                                                               \
     WORK("d" #k, "'x'", compute, 1) SEND("r" #k, "d" #k, reduce, 1) WAIT("v" #k, "r" #k)
@@ -26,7 +26,7 @@ static const struct {
 } cases[] = {
     {"compute hides a collective", HIDEABLE(""), NULL, 50 + 5, 55},
     {"only the first gather is exposed", FOUR_LAYERS(10), ROOMY, 10 + 4 * 30, 130},
-    {"room for one weight allows no prefetch", FOUR_LAYERS(10), NULL, 4 * (10 + 30), 130},
+    {"room for one weight allows no prefetch", FOUR_LAYERS(10), NULL, 160, 130},
     {"room for two is enough", FOUR_LAYERS(10), "203", 130, 130},
     {"one byte less allows only the first", FOUR_LAYERS(10), "202", 4 * (10 + 30) - 10, 130},
     {"slow gathers leave the last product exposed", FOUR_LAYERS(50), ROOMY, 4 * 50 + 30, 230},
@@ -151,20 +151,30 @@ END_TEST
     NODE(name, "prims.device_put.default",                                                         \
          READS(input) "'attrs':{" attrs "},'outputs':[{'dtype':'int64','shape':[],'bytes':0}]")
 
+#define READ_AFTER_BLOCKING_COPY                                                                   \
+    WORK("slow", "'x'", 50, 1)                                                                     \
+    TO_HOST("blocking", "slow", "")                                                                \
+        NODE("size", "aten._local_scalar_dense.default", READS("early") "'outputs':[null]")        \
+            SEND("c", "size", 50, 1) WAIT("w", "c") END
+
 /* Reading `early` at once would let the collective hide behind `slow`, with a stale size. */
+static const char *const non_blocking_copies[] = {
+    KEPT("x", 1) TO_HOST("early", "x", "'non_blocking':true") READ_AFTER_BLOCKING_COPY,
+    KEPT("x", 1) NODE("pinned", "input", "'outputs':[{'dtype':'int8','shape':[1],'bytes':0}]")
+        NODE("early", "aten.copy_.default",
+             "'inputs':['pinned','x'],'attrs':{'non_blocking':true}," VIEWS("pinned"))
+            READ_AFTER_BLOCKING_COPY,
+};
+
 START_TEST(a_non_blocking_copy_is_read_only_after_the_host_has_waited)
 {
-    scheduled s =
-        must_schedule(make_graph(KEPT("x", 1) TO_HOST("early", "x", "'non_blocking':true")
-                                     WORK("slow", "'x'", 50, 1) TO_HOST("blocking", "slow", "")
-                                         NODE("size", "aten._local_scalar_dense.default",
-                                              READS("early") "'outputs':[null]")
-                                             SEND("c", "size", 50, 1) WAIT("w", "c") END,
-                                 ""),
-                      ROOMY);
+    scheduled s = must_schedule(make_graph(non_blocking_copies[_i], ""), ROOMY);
     ck_assert_uint_lt(position_of(&s, "early"), position_of(&s, "blocking"));
     ck_assert_uint_lt(position_of(&s, "blocking"), position_of(&s, "size"));
     ck_assert_int_eq(s.plan->lower_bound_ns, 50000); /* other tools' orders may ignore the rule */
+    uint32_t hasty[6];
+    size_t length = parse_order(s.graph, "early size c slow blocking w", hasty);
+    ck_assert_int_eq(dt_validate(s.graph, hasty, length, DT_UNLIMITED, NULL, NULL), DT_ERR_INPUT);
     release(&s);
 }
 END_TEST
@@ -180,6 +190,7 @@ Suite *test_suite(void)
     tcase_add_test(tcase, a_graph_without_collectives_keeps_its_order);
     tcase_add_test(tcase, a_lower_limit_gets_a_leaner_order);
     tcase_add_test(tcase, an_impossible_limit_names_the_smallest_peak_and_its_tensors);
-    tcase_add_test(tcase, a_non_blocking_copy_is_read_only_after_the_host_has_waited);
+    ADD_ROWS(tcase, a_non_blocking_copy_is_read_only_after_the_host_has_waited,
+             non_blocking_copies);
     return suite_of("schedule", tcase);
 }
