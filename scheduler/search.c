@@ -21,6 +21,7 @@ enum {
     /* Differences below these parts of a whole are not worth more passes. */
     NEGLIGIBLE_GAP = 1000,
     NEGLIGIBLE_MEMORY = 200,
+    CLEAR_GAP = 200,
 };
 
 typedef enum { LATEST, START, LEAN, BEST } source;
@@ -43,6 +44,10 @@ static const pass first_passes[] = {
     {.backwards = false},
     {.backwards = true, .opening_share = 8},
     {.opening_share = 8},
+};
+
+/* A second start, from the other end, that deals differently with scarce memory. */
+static const pass second_passes[] = {
     {.backwards = true,
      .guide = START,
      .reference = LEAN,
@@ -96,6 +101,11 @@ static int64_t gap_ns(const searcher *s)
     return s->best.step_ns - s->goal->bound_ns;
 }
 
+static bool may_lack_memory(const searcher *s)
+{
+    return s->met_limit && gap_ns(s) > s->goal->bound_ns / CLEAR_GAP;
+}
+
 static pass random_pass(dt_random *random)
 {
     static const source references[] = {BEST, LEAN};
@@ -112,15 +122,21 @@ static pass random_pass(dt_random *random)
     return settings;
 }
 
+static void run_passes(searcher *s, const pass *passes, size_t count)
+{
+    for (size_t k = 0; k < count && gap_ns(s) > 0; k++)
+        run_pass(s, passes[k], s->goal->limit_bytes);
+}
+
 static void shorten_step(searcher *s)
 {
     const dt_search_goal *goal = s->goal;
-    size_t pass_count = goal->effort ? DT_COUNT(first_passes) : QUICK_PASSES;
-    for (size_t k = 0; k < pass_count && gap_ns(s) > 0; k++)
-        run_pass(s, first_passes[k], goal->limit_bytes);
+    int64_t rounds = dt_min(MAX_ROUNDS * (int64_t)goal->effort,
+                            ROUND_BUDGET_TASKS * (int64_t)goal->effort / goal->tasks->count / 2);
+    run_passes(s, first_passes, goal->effort ? DT_COUNT(first_passes) : QUICK_PASSES);
+    if (rounds > 0 || (goal->effort && may_lack_memory(s)))
+        run_passes(s, second_passes, DT_COUNT(second_passes));
 
-    int64_t rounds = dt_min((int64_t)MAX_ROUNDS * goal->effort,
-                            (int64_t)ROUND_BUDGET_TASKS * goal->effort / (2 * goal->tasks->count));
     bool is_cheap = goal->effort > DT_DEFAULT_EFFORT || rounds == MAX_ROUNDS;
     int64_t close_enough_ns = is_cheap ? 0 : goal->bound_ns / NEGLIGIBLE_GAP;
     for (int64_t round = 0; round < rounds && gap_ns(s) > close_enough_ns; round++) {
@@ -152,7 +168,7 @@ static void lower_peak(searcher *s)
 
 static int64_t step_without_limit(searcher *s)
 {
-    if (!s->met_limit || gap_ns(s) <= s->goal->bound_ns / NEGLIGIBLE_GAP)
+    if (!may_lack_memory(s))
         return 0;
     run_pass(s, (pass){.backwards = true, .guide = BEST, .reference = BEST, .opening_share = 8},
              DT_UNLIMITED);
@@ -201,7 +217,7 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
         .goal = goal,
         .dispatcher = dt_dispatcher_new(goal->tasks, arena),
         .urgency = dt_urgency_new(goal->tasks, arena),
-        .best.order = order,
+        .best.order = DT_NEW(arena, uint32_t, count),
         .latest.order = DT_NEW(arena, uint32_t, count),
         .start = DT_NEW(arena, uint32_t, count),
         .guide = DT_NEW(arena, uint32_t, count),
@@ -216,11 +232,13 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
     int64_t unlimited_ns = goal->effort ? step_without_limit(&s) : 0;
     if (goal->effort)
         lower_peak(&s);
-    DT_TRY(dt_polish(&s.scorer, goal->mirror, goal->limit_bytes, goal->bound_ns, goal->effort,
-                     &s.best, err));
+    if (gap_ns(&s) > 0 || s.best.peak_bytes > goal->lean_peak_bytes)
+        DT_TRY(dt_polish(&s.scorer, goal->mirror, goal->limit_bytes, goal->bound_ns, goal->effort,
+                         &s.best, err));
     if (goal->effort)
         start_feeders_early(&s);
     DT_TRY(dt_slack_add(&s.scorer, goal->mirror, goal->limit_bytes, &s.best, err));
+    memcpy(order, s.best.order, count * sizeof *order);
     *unlimited_step_ns = unlimited_ns < s.best.step_ns ? unlimited_ns : 0;
     return DT_OK;
 }
