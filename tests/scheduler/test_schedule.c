@@ -154,8 +154,8 @@ END_TEST
 #define READ_AFTER_BLOCKING_COPY                                                                   \
     WORK("slow", "'x'", 50, 1)                                                                     \
     TO_HOST("blocking", "slow", "")                                                                \
-        NODE("size", "aten._local_scalar_dense.default", READS("early") "'outputs':[null]")        \
-            SEND("c", "size", 50, 1) WAIT("w", "c") END
+    NODE("size", "aten._local_scalar_dense.default", READS("early") "'outputs':[null]")            \
+    SEND("c", "size", 50, 1) WAIT("w", "c") END
 
 /* Reading `early` at once would let the collective hide behind `slow`, with a stale size. */
 static const char *const non_blocking_copies[] = {
