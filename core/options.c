@@ -77,6 +77,10 @@ static dt_status set_memory_limit(dt_options *options, const char *value, dt_err
         options->limit_percent = amount;
         return DT_OK;
     }
+    if (unit && !has_sign && strlen(unit) == 1 && strchr("kKmMgGtT", *unit))
+        return DT_BAD_INPUT(
+            err, "the unit is ambiguous; write %siB or %sB, for powers of 1024 or of 1000", value,
+            value);
     if (!unit || has_sign || !unit_bytes(unit))
         return DT_BAD_INPUT(err, "expected bytes, a size such as 40GiB or 40GB, or a change to the "
                                  "input order's peak such as +25%% or -10%%");

@@ -69,6 +69,7 @@ static const struct {
     {A(VIEWS("x:4294967296")), "node 'a'", "NODE or NODE:NUMBER"},
 
     {NODE("a", "input", "'after':['x']"), "node 'a'", "an input cannot have"},
+    {NEG("y", "x", 4) NODE("a", "input", VIEWS("y")), "node 'a'", "cannot be a view of 'y'"},
     {NODE("a", "input", "'group':'dp'"), "node 'a'", "only a collective"},
     {NODE("a", WAIT_TENSOR, READS("x") "'group':'dp'"), "node 'a'", "only a collective"},
     {NODE("a", WAIT_TENSOR, "'after':['x']"), "node 'a'", "needs an entry in \"inputs\""},
