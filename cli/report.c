@@ -118,11 +118,16 @@ static void print_streams(const dt_plan *plan, const dt_diagnosis *diagnosis)
 static void print_limit(const dt_plan *plan, const dt_diagnosis *diagnosis)
 {
     uint32_t stream = diagnosis->limiting_stream;
+    if (plan->score.step_ns == 0) {
+        printf("\nNothing limits the step: no node takes any time.\n");
+        return;
+    }
     printf("\nThe step is limited by ");
     if (diagnosis->is_limited_by_memory)
-        printf("memory: with a higher --memory-limit it can take %s.\n"
+        printf("memory: with a --memory-limit of %s it can take %s.\n"
                "In this order the bottleneck is ",
-               dt_label_time(plan->unlimited_step_ns).text);
+               dt_label_bytes(plan->roomier.peak_bytes).text,
+               dt_label_time(plan->roomier.step_ns).text);
     printf(stream ? "the stream of group '" : "the ");
     print_text(stream_name(plan->graph, stream), 0);
     printf("%s, with %.1f%% of the critical path.\n", stream ? "'" : " stream",
@@ -182,10 +187,13 @@ static void write_diagnosis(const dt_plan *plan, const dt_diagnosis *diagnosis, 
     const char *limiter = limiting ? "communication" : "compute";
     dt_write_string(writer, "limited_by", diagnosis->is_limited_by_memory ? "memory" : limiter);
     dt_write_string(writer, "limiting_group", limiting ? stream_name(graph, limiting) : NULL);
-    if (diagnosis->is_limited_by_memory)
-        dt_write_us(writer, "step_with_more_memory_us", plan->unlimited_step_ns);
-    else
+    if (diagnosis->is_limited_by_memory) {
+        dt_write_us(writer, "step_with_more_memory_us", plan->roomier.step_ns);
+        dt_write_integer(writer, "more_memory_bytes", plan->roomier.peak_bytes);
+    } else {
         dt_write_string(writer, "step_with_more_memory_us", NULL);
+        dt_write_string(writer, "more_memory_bytes", NULL);
+    }
     dt_write_array(writer, "streams");
     for (uint32_t stream = 0; stream <= graph->group_count; stream++) {
         if (!is_listed(diagnosis, stream))

@@ -13,6 +13,11 @@ typedef struct {
     int64_t step_ns, exposed_ns, peak_bytes;
 } dt_score;
 
+/* A faster order that was found over the memory limit. Both 0 if there is none. */
+typedef struct {
+    int64_t step_ns, peak_bytes;
+} dt_roomier;
+
 struct dt_plan {
     const dt_graph *graph;
     const dt_costs *costs;
@@ -20,7 +25,7 @@ struct dt_plan {
     dt_score original; /* of the graph's own order */
     int64_t lower_bound_ns;
     int64_t limit_bytes;
-    int64_t unlimited_step_ns;     /* of a faster order found over the limit, or 0 */
+    dt_roomier roomier;
     dt_early_read early_host_read; /* only an order from elsewhere can have one */
     uint32_t length;
     uint32_t order[]; /* without inputs */

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-enum { CLEAR_GAIN_PARTS = 200 }; /* half a percent */
-
 static int64_t end_of(const dt_plan *plan, const dt_event *events, uint32_t node)
 {
     return events[node].start_ns + plan->costs->node_ns[node];
@@ -103,9 +101,7 @@ static dt_status diagnose(const dt_plan *plan, dt_simulator *simulator, dt_diagn
     for (uint32_t stream = 1; stream <= graph->group_count; stream++)
         if (out->streams[stream].critical_ns > out->streams[out->limiting_stream].critical_ns)
             out->limiting_stream = stream;
-    int64_t step_ns = plan->score.step_ns;
-    out->is_limited_by_memory = plan->unlimited_step_ns > 0 &&
-                                step_ns - plan->unlimited_step_ns > step_ns / CLEAR_GAIN_PARTS;
+    out->is_limited_by_memory = plan->roomier.step_ns > 0;
     return DT_OK;
 }
 

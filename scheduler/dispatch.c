@@ -24,7 +24,8 @@ typedef struct {
     uint32_t blocker; /* memory blocks it until this task is taken, or live bytes fall */
     int64_t blocked_at_bytes;
     bool is_blocked_as_filler;
-    uint32_t feeds; /* for a feeder, the transfer */
+    bool is_held_back; /* until it is nearly due */
+    uint32_t feeds;    /* for a feeder, the transfer */
     uint32_t feeder_depth;
     int64_t feed_ns; /* for a transfer: its feeders that have not run */
     int64_t end_ns;
@@ -132,9 +133,15 @@ static void reset_states(dt_dispatcher *d)
             mark_if_feeder(d, t);
             continue;
         }
-        DT_EACH (later, tasks->after, t)
-            if (tasks->items[*later].awaits == t)
-                state->wait_tail_ns = dt_max(state->wait_tail_ns, d->policy->tail_ns[*later]);
+        DT_EACH (later, tasks->after, t) {
+            if (tasks->items[*later].awaits != t)
+                continue;
+            state->wait_tail_ns = dt_max(state->wait_tail_ns, d->policy->tail_ns[*later]);
+            state->is_held_back = d->policy->is_just_in_time &&
+                                  dt_headroom_planned_change(&d->headroom, t) +
+                                          dt_headroom_planned_change(&d->headroom, *later) >
+                                      0;
+        }
     }
 }
 
@@ -299,6 +306,14 @@ static uint32_t quickest_to_start(dt_dispatcher *d, const stream_state *stream, 
     return quickest;
 }
 
+/* Whether the transfer could start at the next decision with its own length to spare. */
+static bool is_too_early(dt_dispatcher *d, uint32_t t, int64_t horizon_ns)
+{
+    return d->states[t].is_held_back && horizon_ns < projected_step(d) - d->policy->tail_ns[t] -
+                                                         d->states[t].feed_ns -
+                                                         d->tasks->items[t].transfer_ns;
+}
+
 /* Starts a transfer if the stream would go idle before `horizon_ns`. False if nothing changed. */
 static bool feed_stream(dt_dispatcher *d, const stream_state *stream, int64_t horizon_ns)
 {
@@ -312,7 +327,8 @@ static bool feed_stream(dt_dispatcher *d, const stream_state *stream, int64_t ho
         if (is_blocked(d, t))
             continue;
         weighed++;
-        if (delays_transfers(d, stream, rank, d->policy->transfer_patience))
+        if (is_too_early(d, t, horizon_ns) ||
+            delays_transfers(d, stream, rank, d->policy->transfer_patience))
             continue;
         uint32_t taken_count = d->taken_count;
         bool is_critical =

@@ -11,9 +11,10 @@ typedef struct {
     const uint32_t *reference; /* an order that fits the limit */
     const int64_t *tail_ns;    /* urgency: the time from a task's start to the end of the step */
     int64_t limit_bytes;
-    int64_t filler_limit_bytes; /* for compute that is not the most urgent; no higher than that */
+    int64_t filler_limit_bytes; /* at most `limit_bytes`; for all compute but the most urgent */
     /* A filler may lengthen the projected step by this share of its own time, in eighths. */
     int compute_patience, transfer_patience;
+    bool is_just_in_time; /* transfers that add to memory start only when they are nearly due */
 } dt_policy;
 
 typedef struct dt_dispatcher dt_dispatcher;

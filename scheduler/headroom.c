@@ -164,6 +164,11 @@ static effect shift(dt_headroom *headroom, uint32_t task, int64_t sign)
     return result;
 }
 
+int64_t dt_headroom_planned_change(const dt_headroom *headroom, uint32_t task)
+{
+    return headroom->profile[headroom->leaf_count + headroom->position[task]].change_bytes;
+}
+
 int64_t dt_headroom_change(const dt_headroom *headroom, uint32_t task)
 {
     dt_headroom unchanged = *headroom;

@@ -26,6 +26,8 @@ void dt_headroom_init(dt_headroom *headroom, const dt_tasks *tasks, dt_arena *ar
 /* Borrows `reference` until the next start. */
 void dt_headroom_start(dt_headroom *headroom, const dt_tasks *tasks, const uint32_t *reference);
 
+/* How much `task` changes the live bytes if it runs in its turn. */
+int64_t dt_headroom_planned_change(const dt_headroom *headroom, uint32_t task);
 /* How much taking `task` would change the live bytes. */
 int64_t dt_headroom_change(const dt_headroom *headroom, uint32_t task);
 

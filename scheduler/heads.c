@@ -10,7 +10,8 @@
 
 enum {
     MAX_GAPS = 64,
-    SWEEP_BUDGET_TASKS = 30000, /* small graphs can afford a path to each of their transfers */
+    SWEEP_BUDGET_TASKS = 150000, /* small graphs can afford paths to more of their transfers */
+    MIN_EXTRA_SWEEPS = 100,
 };
 
 typedef struct {
@@ -72,11 +73,32 @@ static void add_job(workload *load, int64_t release_ns, int64_t cost_ns)
     }
 }
 
+/* The transfer that lies between two tasks, or DT_NONE. Unlike a mirror's own items, this sees each
+ * of a collective's waits. */
+static uint32_t transfer_between(const dt_tasks *tasks, uint32_t earlier, uint32_t task)
+{
+    uint32_t issue = tasks->is_mirror ? task : earlier;
+    return tasks->forward_items[tasks->is_mirror ? earlier : task].awaits == issue ? issue
+                                                                                   : DT_NONE;
+}
+
 static int64_t allowed_by(const head_finder *finder, uint32_t earlier, uint32_t task)
 {
-    const dt_task *items = finder->tasks->items;
+    const dt_task *items = finder->tasks->forward_items;
+    uint32_t transfer = transfer_between(finder->tasks, earlier, task);
     return finder->head_ns[earlier] + items[earlier].compute_ns +
-           (items[task].awaits == earlier ? items[earlier].transfer_ns : 0);
+           (transfer == DT_NONE ? 0 : items[transfer].transfer_ns);
+}
+
+/* The earliest start of the transfer that `task` waits for. */
+static int64_t release_of_awaited(const head_finder *finder, uint32_t task)
+{
+    int64_t release_ns = 0;
+    DT_EACH (earlier, finder->tasks->before, task)
+        if (transfer_between(finder->tasks, *earlier, task) != DT_NONE)
+            release_ns = dt_max(release_ns, finder->head_ns[*earlier] +
+                                                finder->tasks->items[*earlier].compute_ns);
+    return release_ns;
 }
 
 static void follow_dependencies(head_finder *finder, uint32_t task)
@@ -134,7 +156,7 @@ static void raise_path_to(head_finder *finder, uint32_t end)
             const dt_task *transfer = &tasks->items[awaited];
             workload *load = &finder->workloads[transfer->stream];
             finder->is_counted[awaited] = true;
-            add_job(load, finder->head_ns[awaited] + transfer->compute_ns, transfer->transfer_ns);
+            add_job(load, release_of_awaited(finder, t), transfer->transfer_ns);
             finish_ns = dt_max(finish_ns, load->finish_ns);
         }
         if (finder->is_on_path[t])
@@ -155,6 +177,25 @@ static uint32_t latest_task(const head_finder *finder)
     return latest;
 }
 
+/* To each transfer if the budget allows, or else to an even sample of them. */
+static void raise_paths_to_transfers(head_finder *finder)
+{
+    const dt_tasks *tasks = finder->tasks;
+    uint32_t sweeps = SWEEP_BUDGET_TASKS / tasks->count;
+    if (sweeps < MIN_EXTRA_SWEEPS)
+        return;
+    uint32_t transfer_count = 0;
+    for (uint32_t t = 0; t < tasks->count; t++)
+        transfer_count += tasks->items[t].stream != 0;
+    for (uint32_t position = 0, credit = 0; position < tasks->count; position++) {
+        uint32_t t = dt_tasks_natural(tasks, position);
+        if (!tasks->items[t].stream || (credit += sweeps) < transfer_count)
+            continue;
+        credit %= transfer_count;
+        raise_path_to(finder, t);
+    }
+}
+
 int64_t *dt_heads_find(const dt_tasks *tasks, dt_arena *arena)
 {
     dt_arena scratch = {0};
@@ -172,13 +213,7 @@ int64_t *dt_heads_find(const dt_tasks *tasks, dt_arena *arena)
     if (!arena->failed && tasks->count > 0) {
         for (uint32_t position = 0; position < tasks->count; position++)
             follow_dependencies(&finder, dt_tasks_natural(tasks, position));
-        uint32_t transfer_count = 0;
-        for (uint32_t t = 0; t < tasks->count; t++)
-            transfer_count += tasks->items[t].stream != 0;
-        if ((uint64_t)transfer_count * tasks->count <= SWEEP_BUDGET_TASKS)
-            for (uint32_t position = 0; position < tasks->count; position++)
-                if (tasks->items[dt_tasks_natural(tasks, position)].stream)
-                    raise_path_to(&finder, dt_tasks_natural(tasks, position));
+        raise_paths_to_transfers(&finder);
         raise_path_to(&finder, latest_task(&finder));
         uint32_t end = latest_task(&finder);
         if (!finder.is_on_path[end])

@@ -10,9 +10,8 @@
 
 enum {
     MAX_CHAIN = 6,
-    ROUND_BUDGET_TASKS = 300000, /* for each unit of effort */
-    MIN_ROUNDS = 4,
-    MAX_ROUNDS = 2000,
+    MIN_ROUNDS = 3,       /* the graph's own order, and the two depth-first ones */
+    ROUND_OVERHEAD = 100, /* what a round costs besides its tasks, in tasks */
 };
 
 typedef struct {
@@ -295,14 +294,14 @@ static int64_t floor_bytes(const dt_tasks *tasks)
     return least_bytes;
 }
 
-static void search(leaner *l, int64_t goal_bytes, int effort, lean_order *best, lean_order *trial)
+static void search(leaner *l, int64_t goal_bytes, int64_t budget_tasks, lean_order *best,
+                   lean_order *trial)
 {
     const dt_tasks *tasks = l->directions[0];
     for (uint32_t t = 0; t < tasks->count; t++)
         best->tasks[t] = trial->tasks[t] = t;
     measure(l, best);
-    int64_t rounds = dt_min(MAX_ROUNDS, MIN_ROUNDS + ROUND_BUDGET_TASKS / (tasks->count + 1)) *
-                     dt_max(effort, 1);
+    int64_t rounds = MIN_ROUNDS + budget_tasks / (tasks->count + ROUND_OVERHEAD);
     goal_bytes = dt_max(goal_bytes, floor_bytes(tasks));
     for (int64_t round = 0; round == 0 || (round < rounds && best->peak_bytes > goal_bytes);
          round++) {
@@ -318,7 +317,7 @@ static void search(leaner *l, int64_t goal_bytes, int effort, lean_order *best, 
 }
 
 dt_status dt_lean_order(const dt_tasks *tasks, const dt_tasks *mirror, int64_t goal_bytes,
-                        int effort, uint32_t *order, int64_t *peak_bytes, dt_error *err)
+                        int64_t budget_tasks, uint32_t *order, int64_t *peak_bytes, dt_error *err)
 {
     dt_arena arena = {0};
     leaner l = {
@@ -335,7 +334,7 @@ dt_status dt_lean_order(const dt_tasks *tasks, const dt_tasks *mirror, int64_t g
     lean_order trial = {.tasks = DT_NEW(&arena, uint32_t, tasks->count)};
     bool failed = arena.failed;
     if (!failed) {
-        search(&l, goal_bytes, effort, &best, &trial);
+        search(&l, goal_bytes, budget_tasks, &best, &trial);
         memcpy(order, best.tasks, tasks->count * sizeof *order);
         *peak_bytes = best.peak_bytes;
     }

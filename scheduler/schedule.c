@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LEAN_BUDGET_TASKS = 300000 }; /* for each unit of effort */
+
 /* Gives the plan everything but its order and that order's score. */
 static dt_status start_plan(const dt_graph *graph, const dt_costs *costs, dt_simulator *simulator,
                             dt_plan **out, dt_error *err)
@@ -79,12 +81,12 @@ static dt_status find_order(const dt_simulator *simulator, int effort, dt_arena 
         .bound_ns = plan->lower_bound_ns,
         .effort = effort,
     };
-    DT_TRY(dt_lean_order(&tasks, &mirror, dt_max(plan->limit_bytes, simulator->input_bytes), effort,
-                         lean, &goal.lean_peak_bytes, err));
+    DT_TRY(dt_lean_order(&tasks, &mirror, dt_max(plan->limit_bytes, simulator->input_bytes),
+                         LEAN_BUDGET_TASKS * dt_max(effort, 1), lean, &goal.lean_peak_bytes, err));
     bool fits = dt_max(goal.lean_peak_bytes, simulator->input_bytes) <= plan->limit_bytes;
     bool can_overlap = fits && simulator->graph->collective_count > 0;
     if (can_overlap)
-        DT_TRY(dt_search(&goal, order, &plan->unlimited_step_ns, err));
+        DT_TRY(dt_search(&goal, order, &plan->roomier, err));
     dt_tasks_expand(&tasks, can_overlap ? order : lean, plan->order);
     DT_TRY(dt_simulate_score(simulator, plan->order, &plan->score, err));
     /* Folding nodes into tasks moves views about. That alone is no reason to change an order. */

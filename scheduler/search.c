@@ -6,6 +6,7 @@
 #include "core/number.h"
 #include "core/options.h"
 #include "scheduler/dispatch.h"
+#include "scheduler/lean.h"
 #include "scheduler/polish.h"
 #include "scheduler/slack.h"
 #include "scheduler/urgency.h"
@@ -17,6 +18,7 @@ enum {
     /* For each unit of effort, random rounds go on until they have visited this many tasks. */
     ROUND_BUDGET_TASKS = 40000,
     MAX_ROUNDS = 400,
+    LEANER_BUDGET_TASKS = 40000,
     TIGHTENING_TRIES = 4,
     /* Differences below these parts of a whole are not worth more passes. */
     NEGLIGIBLE_GAP = 1000,
@@ -34,7 +36,8 @@ typedef struct {
     int opening_share;
     int compute_impatience, transfer_impatience;
     bool saves_memory_for_transfers;
-    bool ignores_compute_queue, jitters;
+    dt_queues queues;
+    bool is_just_in_time, jitters;
 } pass;
 
 /* A lean reference leaves the most room to move; the latest order is the surest not to lose. */
@@ -58,13 +61,19 @@ static const pass second_passes[] = {
     {.compute_impatience = 4},
 };
 
+/* A third, which does not let early prefetches fill the memory. */
+static const pass third_passes[] = {
+    {.guide = LEAN, .reference = LEAN, .is_just_in_time = true},
+    {.backwards = true, .is_just_in_time = true},
+};
+
 typedef struct {
     const dt_search_goal *goal;
     dt_dispatcher *dispatcher;
     dt_urgency urgency;
     dt_scorer scorer;
     dt_random random;
-    dt_candidate best, latest;
+    dt_candidate best, latest, lean;
     uint32_t *start, *guide, *reference, *result;
     bool met_limit;
 } searcher;
@@ -72,10 +81,10 @@ typedef struct {
 static void run_pass(searcher *s, pass settings, int64_t limit_bytes)
 {
     const dt_tasks *tasks = settings.backwards ? s->goal->mirror : s->goal->tasks;
-    const uint32_t *const sources[] = {s->latest.order, s->start, s->goal->lean, s->best.order};
+    const uint32_t *const sources[] = {s->latest.order, s->start, s->lean.order, s->best.order};
     dt_tasks_orient(tasks, sources[settings.guide], s->guide);
     dt_tasks_orient(tasks, sources[settings.reference], s->reference);
-    dt_urgency_from_order(&s->urgency, tasks, s->guide, !settings.ignores_compute_queue,
+    dt_urgency_from_order(&s->urgency, tasks, s->guide, settings.queues,
                           settings.jitters ? &s->random : NULL);
     if (settings.opening_share)
         dt_urgency_open_with_short_transfers(&s->urgency, tasks, settings.opening_share);
@@ -84,7 +93,8 @@ static void run_pass(searcher *s, pass settings, int64_t limit_bytes)
         .tail_ns = s->urgency.tail_ns,
         .limit_bytes = limit_bytes,
         .filler_limit_bytes =
-            settings.saves_memory_for_transfers ? s->goal->lean_peak_bytes : limit_bytes,
+            settings.saves_memory_for_transfers ? s->lean.peak_bytes : limit_bytes,
+        .is_just_in_time = settings.is_just_in_time,
         .compute_patience = DT_FULL_PATIENCE - settings.compute_impatience,
         .transfer_patience = DT_FULL_PATIENCE - settings.transfer_impatience,
     };
@@ -115,9 +125,10 @@ static pass random_pass(dt_random *random)
     settings.opening_share = (int)dt_max(0, (int64_t)dt_random_below(random, 16) - 7);
     settings.compute_impatience = 4 * (int)dt_random_below(random, 3);
     settings.transfer_impatience = 4 * (int)dt_random_below(random, 3);
-    settings.ignores_compute_queue = dt_random_below(random, 2);
+    settings.queues = (dt_queues)dt_random_below(random, 3);
     settings.saves_memory_for_transfers =
         settings.reference == LEAN && dt_random_below(random, 4) > 0;
+    settings.is_just_in_time = dt_random_below(random, 3) == 0;
     settings.jitters = dt_random_below(random, 4) > 0;
     return settings;
 }
@@ -128,53 +139,107 @@ static void run_passes(searcher *s, const pass *passes, size_t count)
         run_pass(s, passes[k], s->goal->limit_bytes);
 }
 
-static void shorten_step(searcher *s)
+/* A leaner reference leaves more room to move, even if the first one fits. */
+static dt_status find_leaner(searcher *s, dt_error *err)
+{
+    const dt_search_goal *goal = s->goal;
+    dt_candidate *found = &s->latest;
+    DT_TRY(dt_lean_order(goal->tasks, goal->mirror, 0, LEANER_BUDGET_TASKS * (int64_t)goal->effort,
+                         found->order, &found->peak_bytes, err));
+    if (found->peak_bytes < s->lean.peak_bytes)
+        dt_candidate_copy(goal->tasks, found, &s->lean);
+    return DT_OK;
+}
+
+/* Spare memory goes to whatever asks first. Holding some of it back from one pass leaves it for the
+ * next to spend better. */
+static void run_random_round(searcher *s)
+{
+    pass settings = random_pass(&s->random);
+    int64_t limit_bytes = s->goal->limit_bytes;
+    if (settings.reference == LEAN && s->met_limit && dt_random_below(&s->random, 2))
+        limit_bytes -=
+            (int64_t)dt_random_below(&s->random, (uint64_t)(limit_bytes - s->lean.peak_bytes));
+    run_pass(s, settings, limit_bytes);
+    run_pass(
+        s,
+        (pass){.backwards = !settings.backwards, .compute_impatience = settings.compute_impatience},
+        s->goal->limit_bytes);
+}
+
+static dt_status shorten_step(searcher *s, dt_error *err)
 {
     const dt_search_goal *goal = s->goal;
     int64_t rounds = dt_min(MAX_ROUNDS * (int64_t)goal->effort,
                             ROUND_BUDGET_TASKS * (int64_t)goal->effort / goal->tasks->count / 2);
     run_passes(s, first_passes, goal->effort ? DT_COUNT(first_passes) : QUICK_PASSES);
-    if (rounds > 0 || (goal->effort && may_lack_memory(s)))
+    bool lacks_memory = goal->effort && may_lack_memory(s);
+    if (lacks_memory)
+        DT_TRY(find_leaner(s, err));
+    if (rounds > 0 || lacks_memory)
         run_passes(s, second_passes, DT_COUNT(second_passes));
+    if (lacks_memory && may_lack_memory(s))
+        run_passes(s, third_passes, DT_COUNT(third_passes));
 
     bool is_cheap = goal->effort > DT_DEFAULT_EFFORT || rounds == MAX_ROUNDS;
     int64_t close_enough_ns = is_cheap ? 0 : goal->bound_ns / NEGLIGIBLE_GAP;
-    for (int64_t round = 0; round < rounds && gap_ns(s) > close_enough_ns; round++) {
-        pass settings = random_pass(&s->random);
-        run_pass(s, settings, goal->limit_bytes);
-        run_pass(s,
-                 (pass){.backwards = !settings.backwards,
-                        .compute_impatience = settings.compute_impatience},
-                 goal->limit_bytes);
-    }
+    for (int64_t round = 0; round < rounds && gap_ns(s) > close_enough_ns; round++)
+        run_random_round(s);
+    return DT_OK;
 }
 
-/* Bisects for the lowest limit at which the best order's ranking is still as fast. */
+/* Whether two passes find an order within the limit that is as fast as the best. */
+static bool is_as_fast_within(searcher *s, pass first, source second_reference, int64_t limit_bytes)
+{
+    run_pass(s, first, limit_bytes);
+    if (s->best.peak_bytes > limit_bytes)
+        run_pass(s,
+                 (pass){.backwards = !first.backwards,
+                        .reference = second_reference,
+                        .is_just_in_time = first.is_just_in_time},
+                 limit_bytes);
+    return s->best.peak_bytes <= limit_bytes;
+}
+
+/* Bisects for the lowest limit that is just as fast. An order that fetches far ahead is a poor
+ * guide to one with much less memory, so a big step down also starts afresh. */
 static void lower_peak(searcher *s)
 {
-    int64_t low_bytes = s->goal->lean_peak_bytes;
+    const pass from_best = {.backwards = true, .guide = BEST, .reference = LEAN};
+    const pass afresh = {.guide = LEAN, .reference = LEAN, .is_just_in_time = true};
+    int64_t low_bytes = s->lean.peak_bytes;
     for (int attempt = 0; attempt < TIGHTENING_TRIES; attempt++) {
         int64_t spread_bytes = s->best.peak_bytes - low_bytes;
         if (spread_bytes <= s->best.peak_bytes / NEGLIGIBLE_MEMORY)
             break;
-        int64_t limit_bytes = low_bytes + (attempt ? spread_bytes / 3 : 0);
-        run_pass(s, (pass){.backwards = true, .guide = BEST, .reference = LEAN}, limit_bytes);
-        if (s->best.peak_bytes > limit_bytes)
-            run_pass(s, (pass){.backwards = false}, limit_bytes);
-        if (s->best.peak_bytes > limit_bytes)
+        int64_t limit_bytes = low_bytes + spread_bytes / (attempt ? 3 : 12);
+        bool is_big_step = spread_bytes > s->best.peak_bytes / 8;
+        if (!is_as_fast_within(s, from_best, LATEST, limit_bytes) &&
+            !(is_big_step && is_as_fast_within(s, afresh, LEAN, limit_bytes)))
             low_bytes = limit_bytes;
     }
 }
 
-static int64_t step_without_limit(searcher *s)
+static bool is_clearly_faster(const searcher *s, int64_t step_ns)
 {
-    if (!may_lack_memory(s))
-        return 0;
-    run_pass(s, (pass){.backwards = true, .guide = BEST, .reference = BEST, .opening_share = 8},
-             DT_UNLIMITED);
-    int64_t step_ns = s->latest.step_ns;
-    run_pass(s, (pass){.opening_share = 8}, DT_UNLIMITED);
-    return dt_min(step_ns, s->latest.step_ns);
+    return s->best.step_ns - step_ns > s->best.step_ns / CLEAR_GAP;
+}
+
+/* Tries a tenth more memory, and then any amount. */
+static dt_roomier try_more_memory(searcher *s)
+{
+    const int64_t limits[] = {s->goal->limit_bytes + s->goal->limit_bytes / 10, DT_UNLIMITED};
+    for (size_t k = 0; k < DT_COUNT(limits); k++) {
+        run_pass(s, (pass){.backwards = true, .guide = BEST, .reference = BEST, .opening_share = 8},
+                 limits[k]);
+        dt_roomier found = {s->latest.step_ns, s->latest.peak_bytes};
+        run_pass(s, (pass){.opening_share = 8}, limits[k]);
+        if (s->latest.step_ns < found.step_ns)
+            found = (dt_roomier){s->latest.step_ns, s->latest.peak_bytes};
+        if (is_clearly_faster(s, found.step_ns))
+            return found;
+    }
+    return (dt_roomier){0};
 }
 
 /* A forward pass also moves compute, such as the cast that feeds a gather, so it can make room for
@@ -197,9 +262,10 @@ static void start_from_given_orders(searcher *s)
 {
     const dt_search_goal *goal = s->goal;
     size_t size = goal->tasks->count * sizeof *s->start;
-    memcpy(s->best.order, goal->lean, size);
-    s->best.step_ns = dt_scorer_step(&s->scorer, goal->lean);
-    s->best.peak_bytes = goal->lean_peak_bytes;
+    memcpy(s->lean.order, goal->lean, size);
+    s->lean.step_ns = dt_scorer_step(&s->scorer, goal->lean);
+    s->lean.peak_bytes = goal->lean_peak_bytes;
+    dt_candidate_copy(goal->tasks, &s->lean, &s->best);
     for (uint32_t t = 0; t < goal->tasks->count; t++)
         s->start[t] = s->latest.order[t] = t;
     s->latest.step_ns = dt_scorer_step(&s->scorer, s->start);
@@ -210,7 +276,7 @@ static void start_from_given_orders(searcher *s)
 }
 
 static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *order,
-                        int64_t *unlimited_step_ns, dt_error *err)
+                        dt_roomier *roomier, dt_error *err)
 {
     uint32_t count = goal->tasks->count;
     searcher s = {
@@ -219,6 +285,7 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
         .urgency = dt_urgency_new(goal->tasks, arena),
         .best.order = DT_NEW(arena, uint32_t, count),
         .latest.order = DT_NEW(arena, uint32_t, count),
+        .lean.order = DT_NEW(arena, uint32_t, count),
         .start = DT_NEW(arena, uint32_t, count),
         .guide = DT_NEW(arena, uint32_t, count),
         .reference = DT_NEW(arena, uint32_t, count),
@@ -228,26 +295,25 @@ static dt_status search(const dt_search_goal *goal, dt_arena *arena, uint32_t *o
     if (arena->failed)
         return DT_NO_MEMORY(err);
     start_from_given_orders(&s);
-    shorten_step(&s);
-    int64_t unlimited_ns = goal->effort ? step_without_limit(&s) : 0;
-    if (goal->effort)
+    DT_TRY(shorten_step(&s, err));
+    dt_roomier found = goal->effort && may_lack_memory(&s) ? try_more_memory(&s) : (dt_roomier){0};
+    if (goal->effort && !found.step_ns)
         lower_peak(&s);
-    if (gap_ns(&s) > 0 || s.best.peak_bytes > goal->lean_peak_bytes)
+    if (gap_ns(&s) > 0 || s.best.peak_bytes > s.lean.peak_bytes)
         DT_TRY(dt_polish(&s.scorer, goal->mirror, goal->limit_bytes, goal->bound_ns, goal->effort,
                          &s.best, err));
     if (goal->effort)
         start_feeders_early(&s);
     DT_TRY(dt_slack_add(&s.scorer, goal->mirror, goal->limit_bytes, &s.best, err));
     memcpy(order, s.best.order, count * sizeof *order);
-    *unlimited_step_ns = unlimited_ns < s.best.step_ns ? unlimited_ns : 0;
+    *roomier = is_clearly_faster(&s, found.step_ns) ? found : (dt_roomier){0};
     return DT_OK;
 }
 
-dt_status dt_search(const dt_search_goal *goal, uint32_t *order, int64_t *unlimited_step_ns,
-                    dt_error *err)
+dt_status dt_search(const dt_search_goal *goal, uint32_t *order, dt_roomier *roomier, dt_error *err)
 {
     dt_arena arena = {0};
-    dt_status status = search(goal, &arena, order, unlimited_step_ns, err);
+    dt_status status = search(goal, &arena, order, roomier, err);
     dt_arena_free(&arena);
     return status;
 }

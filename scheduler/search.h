@@ -15,8 +15,7 @@ typedef struct {
     int effort;
 } dt_search_goal;
 
-/* `*unlimited_step_ns` gets a shorter step found without the limit, or 0. */
-dt_status dt_search(const dt_search_goal *goal, uint32_t *order, int64_t *unlimited_step_ns,
+dt_status dt_search(const dt_search_goal *goal, uint32_t *order, dt_roomier *roomier,
                     dt_error *err);
 
 #endif

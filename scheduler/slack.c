@@ -1,8 +1,13 @@
 #include "scheduler/slack.h"
 
+#include "core/number.h"
 #include "scheduler/headroom.h"
 
-enum { BISECTIONS = 4, NEGLIGIBLE_PARTS = 200 };
+/* Each 1% gained under stress is worth 4% more memory. */
+#define TIME_WORTH_OF_MEMORY 0.25
+#define NEGLIGIBLE_GAIN 0.002
+/* The peak may grow by one part in each of these. */
+static const int64_t growth_parts[] = {32, 8, 3, 1};
 
 typedef struct {
     const dt_scorer *scorer;
@@ -65,29 +70,27 @@ static int64_t widen(widener *w, const uint32_t *order, int64_t limit_bytes, dt_
     return dt_scorer_stressed_step(w->scorer, result->order);
 }
 
-/* Slack below the order's own peak is free. Above it, the lowest peak is sought that does nearly as
- * well under stress as the whole limit. */
+/* Slack below the order's own peak is free. Above it, a gain under stress must outweigh the memory
+ * that it takes. */
 static void add_slack(widener *w, int64_t limit_bytes, dt_candidate *tight, dt_candidate *trial,
                       dt_candidate *best)
 {
     const dt_tasks *tasks = w->scorer->tasks;
     dt_candidate_copy(tasks, best, tight);
-    int64_t stressed_ns = widen(w, tight->order, tight->peak_bytes, best);
-    if (limit_bytes == tight->peak_bytes)
-        return;
-    int64_t wanted_ns = widen(w, tight->order, limit_bytes, trial);
-    wanted_ns += wanted_ns / NEGLIGIBLE_PARTS;
-    if (stressed_ns <= wanted_ns && trial->step_ns == best->step_ns)
-        return;
-    dt_candidate_copy(tasks, trial, best);
-    int64_t low_bytes = tight->peak_bytes;
-    for (int attempt = 0; attempt < BISECTIONS && low_bytes < best->peak_bytes; attempt++) {
-        int64_t middle_bytes = low_bytes + (best->peak_bytes - low_bytes) / 3;
-        if (widen(w, tight->order, middle_bytes, trial) <= wanted_ns &&
-            trial->step_ns == best->step_ns)
+    double least_price =
+        (double)widen(w, tight->order, tight->peak_bytes, best) * (1 - NEGLIGIBLE_GAIN);
+    int64_t tried_bytes = tight->peak_bytes;
+    for (size_t k = 0; k < DT_COUNT(growth_parts) && tried_bytes < limit_bytes; k++) {
+        tried_bytes = dt_min(limit_bytes, tight->peak_bytes + tight->peak_bytes / growth_parts[k]);
+        double stressed_ns = (double)widen(w, tight->order, tried_bytes, trial);
+        double growth = (double)dt_max(0, trial->peak_bytes - tight->peak_bytes) /
+                        (double)(tight->peak_bytes + 1);
+        double price = stressed_ns * (1 + growth * TIME_WORTH_OF_MEMORY);
+        if (trial->step_ns < best->step_ns ||
+            (trial->step_ns == best->step_ns && price < least_price)) {
             dt_candidate_copy(tasks, trial, best);
-        else
-            low_bytes = middle_bytes;
+            least_price = price;
+        }
     }
 }
 

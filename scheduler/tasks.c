@@ -175,6 +175,7 @@ static bool build(const dt_simulator *simulator, bool is_cautious, dt_arena *are
         (dt_lists){DT_NEW(arena, uint32_t, most_tasks + 1), DT_NEW(arena, uint32_t, most_edges)};
     if (arena->failed || scratch->failed)
         return false;
+    tasks->forward_items = tasks->items;
     place_nodes(&builder);
     tasks->after = dt_lists_invert(arena, tasks->before, tasks->count, tasks->count);
     list_nodes(&builder, arena, scratch);

@@ -30,6 +30,7 @@ typedef struct {
     dt_lists uses, users; /* buffers by task, and tasks by buffer */
     int64_t start_bytes, end_bytes;
     bool is_mirror;
+    const dt_task *forward_items; /* `items`, or for a mirror those of the original */
     dt_lists nodes; /* by task; list number `count` has the nodes that come before any task */
 } dt_tasks;
 

@@ -35,7 +35,7 @@ static int64_t tail_through_successors(const dt_urgency *urgency, const dt_tasks
 }
 
 void dt_urgency_from_order(dt_urgency *urgency, const dt_tasks *tasks, const uint32_t *guide,
-                           bool counts_compute_queue, dt_random *jitter)
+                           dt_queues queues, dt_random *jitter)
 {
     int64_t *queue_ns = urgency->queue_ns;
     memset(queue_ns, 0, tasks->stream_count * sizeof *queue_ns);
@@ -48,11 +48,11 @@ void dt_urgency_from_order(dt_urgency *urgency, const dt_tasks *tasks, const uin
         uint32_t t = guide[position];
         const dt_task *task = &tasks->items[t];
         int64_t tail_ns = tail_through_successors(urgency, tasks, t);
-        if (task->stream)
+        if (task->stream && queues != DT_NO_TRANSFER_QUEUES)
             tail_ns = queue_ns[task->stream] =
                 dt_max(tail_ns, queue_ns[task->stream] + task->transfer_ns);
         tail_ns += task->compute_ns;
-        if (task->compute_ns > 0 && counts_compute_queue)
+        if (task->compute_ns > 0 && queues != DT_NO_COMPUTE_QUEUE)
             tail_ns = queue_ns[0] = dt_max(tail_ns, queue_ns[0] + task->compute_ns);
         if (jitter && dt_random_below(jitter, jitter_period) == 0)
             tail_ns += (int64_t)dt_random_below(jitter, (uint64_t)longest_ns * 3 + 1);

@@ -17,11 +17,14 @@ typedef struct {
 /* Sized for `tasks` or its mirror. Check `arena->failed` afterwards. */
 dt_urgency dt_urgency_new(const dt_tasks *tasks, dt_arena *arena);
 
-/* Tails if every stream kept the sequence that it has in `guide`. Without `counts_compute_queue`
- * the compute stream's sequence is ignored, which favours long paths. With `jitter`, some tasks
- * seem longer than they are, which varies the ranking. */
+/* A ranking may ignore the sequence of compute, which favours long paths, or that of transfers,
+ * which ranks them by when they are needed. */
+typedef enum { DT_ALL_QUEUES, DT_NO_COMPUTE_QUEUE, DT_NO_TRANSFER_QUEUES } dt_queues;
+
+/* Tails if the streams kept the sequences that they have in `guide`. With `jitter`, some tasks seem
+ * longer than they are, which varies the ranking. */
 void dt_urgency_from_order(dt_urgency *urgency, const dt_tasks *tasks, const uint32_t *guide,
-                           bool counts_compute_queue, dt_random *jitter);
+                           dt_queues queues, dt_random *jitter);
 
 /* When the step opens with a long transfer, compute has nothing to do. This puts short transfers
  * that each unlock more compute than they take in front of it, as Johnson's rule for two machines

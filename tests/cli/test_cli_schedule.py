@@ -44,6 +44,7 @@ def test_the_json_has_every_field():
         "limited_by": "communication",
         "limiting_group": "dp",
         "step_with_more_memory_us": None,
+        "more_memory_bytes": None,
         "streams": [
             {"group": None, "collectives": 0, "busy_us": 50, "critical_us": 20},
             {"group": "dp", "collectives": 1, "busy_us": 50, "critical_us": 50},
@@ -87,7 +88,8 @@ def test_a_step_held_back_by_memory_says_what_more_would_give():
     result = report("schedule", "graph.json")
     assert (result["limited_by"], result["step_with_more_memory_us"]) == ("memory", 70)
     text = table("schedule", "graph.json")
-    assert "limited by memory: with a higher --memory-limit it can take 70.0 us" in text
+    assert result["more_memory_bytes"] == 260
+    assert "limited by memory: with a --memory-limit of 260 B it can take 70.0 us" in text
 
 
 def test_a_hidden_collective_leaves_compute_as_the_limit():

@@ -38,6 +38,10 @@ static const struct {
      KEPT("x", 1) WORK("dw", "'x'", 20, 1) WORK("dx", "'x'", 10, 1) SEND_ON("tp", "c", "dx", 20, 1)
          WAIT("w", "c") WORK("z", "'w'", 10, 1) END,
      ROOMY, 40, 40},
+    {"the bound sees each of a collective's waits",
+     KEPT("x", 1) WORK("a", "'x'", 5, 1) SEND("c", "a", 20, 1) WAIT("first", "c")
+         WAIT("second", "c") WORK("z", "'second'", 6, 1) END,
+     ROOMY, 31, 31},
     {"compute may pass a fence", HIDEABLE(BARRIER("'cost_us':0")), ROOMY, 55, 55},
     {"a collective may not", HIDEABLE(BARRIER(READS("a") "'outputs':[]")), ROOMY, 85, 85},
     {"a result that is no tensor makes a fence too",
@@ -65,6 +69,42 @@ START_TEST(memory_that_gains_nothing_is_left_unused)
 {
     scheduled s = must_schedule(make_graph(FOUR_LAYERS(10), ""), ROOMY);
     ck_assert_int_eq(s.plan->score.peak_bytes, 1 + 2 * 100 + 2);
+    release(&s);
+}
+END_TEST
+
+/* Forward and backward under FSDP. Every collective but the first fits behind a product. */
+static dt_graph *sharded_step(int layers)
+{
+    char *nodes = NULL;
+    size_t length = 0;
+    FILE *text = open_memstream(&nodes, &length);
+    ck_assert_ptr_nonnull(text);
+    (void)fputs(KEPT("x", 1) INPUT("f0", 20), text);
+    for (int k = 1; k <= layers; k++)
+        (void)fprintf(
+            text, SEND("g%d", "x", 80, 100) WAIT("w%d", "g%d") WORK("f%d", "'f%d','w%d'", 100, 20),
+            k, k, k, k, k, k - 1, k);
+    (void)fprintf(text, WORK("dx%d", "'f%d'", 0, 20), layers + 1, layers);
+    for (int k = layers; k >= 1; k--) {
+        (void)fprintf(text, SEND("h%d", "x", 80, 100) WAIT("v%d", "h%d"), k, k, k, k);
+        (void)fprintf(text, WORK("dw%d", "'dx%d','f%d'", 100, 100), k, k + 1, k - 1);
+        (void)fprintf(text, WORK("dx%d", "'dx%d','v%d'", 100, 20), k, k + 1, k);
+        (void)fprintf(text, SEND("r%d", "dw%d", 80, 12) WAIT("u%d", "r%d"), k, k, k, k, k);
+    }
+    (void)fputs(END, text);
+    ck_assert_int_eq(fclose(text), 0);
+    dt_graph *graph = make_graph(nodes, "");
+    free(nodes);
+    return graph;
+}
+
+START_TEST(a_deep_model_does_not_prefetch_more_than_it_needs)
+{
+    scheduled s = must_schedule(sharded_step(64), ROOMY);
+    ck_assert_int_eq(s.plan->score.step_ns, INT64_C(1000) * (80 + 64 * 3 * 100));
+    /* One weight and one gradient in flight, and a weight to spare. */
+    ck_assert_int_le(s.plan->score.peak_bytes, s.plan->original.peak_bytes + 300);
     release(&s);
 }
 END_TEST
@@ -105,7 +145,8 @@ START_TEST(memory_is_blamed_only_when_more_would_help)
     dt_diagnosis diagnosis;
     assert_ok(dt_diagnose(s.plan, &diagnosis, &s.err), s.err);
     ck_assert_int_eq(diagnosis.is_limited_by_memory, !_i);
-    ck_assert_int_eq(s.plan->unlimited_step_ns, _i ? 0 : 130000);
+    ck_assert_int_eq(s.plan->roomier.step_ns, _i ? 0 : 130000);
+    ck_assert_int_eq(s.plan->roomier.peak_bytes > s.plan->limit_bytes, !_i);
     release(&s);
 }
 END_TEST
@@ -184,6 +225,7 @@ Suite *test_suite(void)
     TCase *tcase = tcase_create("schedule");
     ADD_ROWS(tcase, step_and_bound_match_hand_calculation, cases);
     tcase_add_test(tcase, memory_that_gains_nothing_is_left_unused);
+    tcase_add_test(tcase, a_deep_model_does_not_prefetch_more_than_it_needs);
     tcase_add_test(tcase, a_collective_gets_all_the_slack_that_is_free);
     tcase_add_loop_test(tcase, spare_memory_buys_slack, 0, 2);
     tcase_add_loop_test(tcase, memory_is_blamed_only_when_more_would_help, 0, 2);
