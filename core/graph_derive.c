@@ -100,12 +100,13 @@ static dt_status share_storage(const dt_graph *graph, uint32_t index, uint32_t o
                             " of '%s', which %s",
                             node->name, output, tensor->view_of_output, base->name,
                             base == node ? "does not come before it" : "has no such output");
-    if (node->is_input && !base->is_input)
+    tensor->storage = base->outputs[tensor->view_of_output].storage;
+    if (node->is_input && tensor->storage != DT_NONE &&
+        !graph->nodes[graph->storages[tensor->storage].owner].is_input)
         return DT_BAD_INPUT(err,
                             "node '%s': an input exists from the start, so it cannot be a view of "
                             "'%s', which is not an input",
                             node->name, base->name);
-    tensor->storage = base->outputs[tensor->view_of_output].storage;
     return DT_OK;
 }
 
