@@ -18,7 +18,7 @@ enum {
     /* For each unit of effort, random rounds go on until they have visited this many tasks. */
     ROUND_BUDGET_TASKS = 40000,
     MAX_ROUNDS = 400,
-    LEANER_BUDGET_TASKS = 40000,
+    LEANER_BUDGET_TASKS = 10000,
     TIGHTENING_TRIES = 4,
     /* Differences below these parts of a whole are not worth more passes. */
     NEGLIGIBLE_GAP = 1000,
