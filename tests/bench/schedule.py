@@ -213,7 +213,12 @@ def judge_scaling(bench: Bench, cases: list[Case]) -> None:
     growths = []
     for case in cases:
         write_repeated(case.path, 10, larger)
-        growths.append(bench.median_cpu_s(larger) / bench.median_cpu_s(case.path))
+        # In alternation, so that a change in the machine's speed touches both alike.
+        growths.append(
+            statistics.median(
+                bench.run(larger).cpu_s / bench.run(case.path).cpu_s for _ in range(TIMING_RUNS)
+            )
+        )
     worst = max(growths)
     reached = f"{statistics.geometric_mean(growths):.1f} and {worst:.1f}"
     bench.verdict("Time for ten times the nodes: mean, worst", reached, "<= 15", worst <= 15)
