@@ -137,7 +137,7 @@ typedef struct {
 
 /* With `sign` 1 moves the allocations and releases that taking a task shifts to or from other
  * tasks, with -1 moves them back, and with 0 only looks. */
-static effect shift(dt_headroom *headroom, uint32_t task, int64_t sign)
+static inline effect shift(dt_headroom *headroom, uint32_t task, int64_t sign)
 {
     const dt_tasks *tasks = headroom->tasks;
     uint32_t position = headroom->position[task];
@@ -169,10 +169,9 @@ int64_t dt_headroom_planned_change(const dt_headroom *headroom, uint32_t task)
     return headroom->profile[headroom->leaf_count + headroom->position[task]].change_bytes;
 }
 
-int64_t dt_headroom_change(const dt_headroom *headroom, uint32_t task)
+int64_t dt_headroom_change(dt_headroom *headroom, uint32_t task)
 {
-    dt_headroom unchanged = *headroom;
-    effect result = shift(&unchanged, task, 0);
+    effect result = shift(headroom, task, 0);
     return result.allocated_bytes - result.freed_bytes;
 }
 
@@ -201,8 +200,14 @@ static void commit(dt_headroom *headroom, uint32_t task, effect result)
 bool dt_headroom_take(dt_headroom *headroom, uint32_t task, int64_t limit_bytes, uint32_t *blocker)
 {
     uint32_t position = headroom->position[task];
+    if (position == headroom->front) {
+        struct dt_stretch leaf = headroom->profile[headroom->leaf_count + position];
+        commit(headroom, task,
+               (effect){leaf.rise_bytes, leaf.rise_bytes - leaf.change_bytes, false});
+        return true;
+    }
     effect result = shift(headroom, task, 0);
-    if (position == headroom->front || result.allocated_bytes == 0) {
+    if (result.allocated_bytes == 0) {
         if (result.affects_others)
             shift(headroom, task, 1);
         commit(headroom, task, result);

@@ -29,7 +29,7 @@ void dt_headroom_start(dt_headroom *headroom, const dt_tasks *tasks, const uint3
 /* How much `task` changes the live bytes if it runs in its turn. */
 int64_t dt_headroom_planned_change(const dt_headroom *headroom, uint32_t task);
 /* How much taking `task` would change the live bytes. */
-int64_t dt_headroom_change(const dt_headroom *headroom, uint32_t task);
+int64_t dt_headroom_change(dt_headroom *headroom, uint32_t task);
 
 /* Takes `task`, whose dependencies are taken, if that keeps memory within `limit_bytes` up to its
  * place in the reference. Otherwise `*blocker` gets the remaining task at which memory would run

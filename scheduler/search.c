@@ -22,7 +22,7 @@ enum {
     TIGHTENING_TRIES = 4,
     /* Differences below these parts of a whole are not worth more passes. */
     NEGLIGIBLE_GAP = 1000,
-    NEGLIGIBLE_MEMORY = 200,
+    NEGLIGIBLE_MEMORY = 100,
     CLEAR_GAP = 200,
 };
 
