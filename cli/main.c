@@ -102,9 +102,7 @@ int main(int argc, char **argv)
     dt_error err = {0};
     int exit_status = run(argc, argv, &err);
     if (exit_status == EXIT_OK && (fflush(stdout) != 0 || ferror(stdout))) {
-        int code = errno;
-        (void)DT_FAIL(&err, DT_ERR_IO, "standard output: cannot write");
-        dt_error_append_errno(&err, code);
+        (void)dt_output_error("standard output", errno, &err);
         exit_status = EXIT_BAD_INPUT;
     }
     if (exit_status != EXIT_OK)

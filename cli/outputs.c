@@ -61,10 +61,7 @@ static dt_status check_folder(const char *path, dt_error *err)
     (void)split_folder(path, folder, sizeof folder);
     if (access(path, F_OK) == 0 || access(folder, W_OK) == 0)
         return DT_OK;
-    int code = errno;
-    dt_status status = DT_FAIL(err, DT_ERR_IO, "%s: cannot write", path);
-    dt_error_append_errno(err, code);
-    return status;
+    return dt_output_error(path, errno, err);
 }
 
 dt_status check_output_paths(const cli_arguments *arguments, dt_error *err)

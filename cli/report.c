@@ -5,7 +5,6 @@
 #include "scheduler/diagnose.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 static const char *stream_name(const dt_graph *graph, uint32_t stream)
 {
@@ -34,24 +33,18 @@ static void tally_if(bool applies, const dt_node *node, node_tally *tally)
         *tally = (node_tally){tally->count + 1, node->name};
 }
 
-static dt_status add_graph_notes(cli_notes *notes, const dt_graph *graph, dt_error *err)
+static void add_graph_notes(cli_notes *notes, const dt_graph *graph)
 {
-    bool *is_awaited = calloc((size_t)graph->node_count + 1, sizeof *is_awaited);
-    if (!is_awaited)
-        return DT_NO_MEMORY(err);
     node_tally fences = {0};
     node_tally ungrouped = {0};
     node_tally unawaited = {0};
     for (uint32_t i = graph->node_count; i-- > 0;) {
         const dt_node *node = &graph->nodes[i];
-        if (node->awaits != DT_NONE)
-            is_awaited[node->awaits] = true;
         tally_if(node->is_fence, node, &fences);
         tally_if(node->group == DT_NONE && dt_node_kind(graph, node) == DT_OP_COLLECTIVE, node,
                  &ungrouped);
-        tally_if(node->group != DT_NONE && !is_awaited[i] && !node->is_fence, node, &unawaited);
+        tally_if(node->group != DT_NONE && !node->is_awaited && !node->is_fence, node, &unawaited);
     }
-    free(is_awaited);
     if (graph->collective_count == 0)
         add_note(notes, "The graph has no collectives, so there was nothing to overlap.");
     else if (fences.count)
@@ -69,7 +62,6 @@ static dt_status add_graph_notes(cli_notes *notes, const dt_graph *graph, dt_err
                  "Nothing stalls for %" PRIu32 " collective%s without a wait, starting with "
                  "'%.100s'.",
                  unawaited.count, plural(unawaited.count), unawaited.first);
-    return DT_OK;
 }
 
 static void print_scores(const dt_plan *plan, const char *title)
@@ -226,7 +218,7 @@ dt_status print_report(const dt_plan *plan, const char *title, const cli_argumen
     dt_diagnosis diagnosis;
     DT_TRY(dt_diagnose(plan, &diagnosis, err));
     cli_notes notes = {0};
-    DT_TRY(add_graph_notes(&notes, graph, err));
+    add_graph_notes(&notes, graph);
     add_cost_notes(&notes, plan->costs, arguments);
     if (plan->early_host_read.reader != DT_NONE)
         add_note(&notes,

@@ -55,6 +55,7 @@ typedef struct {
     uint32_t group;        /* DT_NONE unless this is a collective */
     uint32_t awaits;       /* the collective that this wait blocks on, or DT_NONE */
     bool is_input;
+    bool is_awaited; /* a collective that has a wait */
     bool keep;
     bool is_fence; /* may have hidden effects, so collectives and their waits never pass it */
 } dt_node;

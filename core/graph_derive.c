@@ -84,6 +84,8 @@ static dt_status assign_roles(dt_graph *graph, uint32_t *running, dt_error *err)
             running[i] = running[node->needs[0]];
         if (kind == DT_OP_WAIT)
             node->awaits = running[node->needs[0]];
+        if (node->awaits != DT_NONE)
+            graph->nodes[node->awaits].is_awaited = true;
     }
     return DT_OK;
 }
@@ -182,7 +184,6 @@ static dt_status limit_reads(const dt_graph *graph, uint32_t *read_count, dt_err
 
 static void keep_storages(dt_graph *graph, dt_arena *scratch)
 {
-    bool *is_awaited = DT_NEW(scratch, bool, graph->node_count);
     bool *is_kept = DT_NEW(scratch, bool, graph->node_count);
     if (scratch->failed)
         return;
@@ -190,9 +191,7 @@ static void keep_storages(dt_graph *graph, dt_arena *scratch)
         is_kept[graph->results[k]] = true;
     for (uint32_t i = graph->node_count; i-- > 0;) {
         const dt_node *node = &graph->nodes[i];
-        if (node->awaits != DT_NONE)
-            is_awaited[node->awaits] = true;
-        bool may_outlive_graph = node->group != DT_NONE && !is_awaited[i];
+        bool may_outlive_graph = node->group != DT_NONE && !node->is_awaited;
         for (uint32_t k = 0; may_outlive_graph && k < node->input_count; k++)
             is_kept[node->needs[k]] = true;
         if (!is_kept[i] && !node->keep && !may_outlive_graph)

@@ -20,7 +20,7 @@ struct dt_output {
     int failure;     /* the first errno value */
 };
 
-static dt_status cannot_write(const char *name, int code, dt_error *err)
+dt_status dt_output_error(const char *name, int code, dt_error *err)
 {
     dt_status status = DT_FAIL(err, DT_ERR_IO, "%s: cannot write", name);
     dt_error_append_errno(err, code);
@@ -109,7 +109,7 @@ static dt_status start(const char *name, int attached, dt_output **out, dt_error
     if (descriptor >= 0)
         output->file = gzdopen(descriptor, ends_in_gz(name) ? "wb" : "wbT");
     if (!output->file) {
-        dt_status status = cannot_write(name, errno, err);
+        dt_status status = dt_output_error(name, errno, err);
         if (descriptor >= 0)
             (void)close(descriptor);
         dt_output_free(output);
@@ -157,14 +157,14 @@ dt_status dt_output_finish(dt_output *output, dt_error *err)
     if (output->file && gzclose(output->file) != Z_OK)
         dt_output_fail(output, errno);
     output->file = NULL;
-    return output->failure ? cannot_write(output->name, output->failure, err) : DT_OK;
+    return output->failure ? dt_output_error(output->name, output->failure, err) : DT_OK;
 }
 
 dt_status dt_output_commit(dt_output *output, dt_error *err)
 {
     DT_TRY(dt_output_finish(output, err));
     if (output->temporary && rename(output->temporary, output->target) != 0)
-        return cannot_write(output->name, errno, err);
+        return dt_output_error(output->name, errno, err);
     free(output->temporary);
     output->temporary = NULL;
     return DT_OK;

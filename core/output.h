@@ -14,6 +14,9 @@ dt_status dt_output_attach(int descriptor, const char *name, dt_output **out, dt
 /* The file being written, until it is committed or freed. NULL when writing in place. */
 const char *dt_output_temporary(const dt_output *output);
 
+/* Fills `err` with why `name` cannot be written, from an errno value. Returns DT_ERR_IO. */
+dt_status dt_output_error(const char *name, int code, dt_error *err);
+
 /* A failure is remembered, and reported by dt_output_finish(). */
 void dt_output_write(dt_output *output, const char *bytes, size_t length);
 void dt_output_text(dt_output *output, const char *text);

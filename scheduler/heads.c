@@ -184,14 +184,11 @@ static void raise_paths_to_transfers(head_finder *finder)
     uint32_t sweeps = SWEEP_BUDGET_TASKS / tasks->count;
     if (sweeps < MIN_EXTRA_SWEEPS)
         return;
-    uint32_t transfer_count = 0;
-    for (uint32_t t = 0; t < tasks->count; t++)
-        transfer_count += tasks->items[t].stream != 0;
     for (uint32_t position = 0, credit = 0; position < tasks->count; position++) {
         uint32_t t = dt_tasks_natural(tasks, position);
-        if (!tasks->items[t].stream || (credit += sweeps) < transfer_count)
+        if (!tasks->items[t].stream || (credit += sweeps) < tasks->transfer_count)
             continue;
-        credit %= transfer_count;
+        credit %= tasks->transfer_count;
         raise_path_to(finder, t);
     }
 }

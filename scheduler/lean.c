@@ -187,7 +187,7 @@ static void keep_leaner(leaner *l, lean_order *trial, lean_order *best)
     }
 }
 
-/* The dependency to visit first: the one with the longest chain behind it, or any if none is. */
+/* Stacks the next dependency of `t`: first the one with the longest chain behind it, then each. */
 static void push_dependencies(leaner *l, uint32_t t, const uint32_t *depth, uint32_t *cursor)
 {
     uint32_t deepest = DT_NONE;

@@ -175,20 +175,17 @@ dt_status dt_pivot_bound(const dt_tasks *tasks, const int64_t *head_ns,
                          const int64_t *after_transfer_ns, int64_t *bound_ns, dt_error *err)
 {
     dt_arena arena = {0};
-    size_t transfer_count = 0;
-    for (uint32_t t = 0; t < tasks->count; t++)
-        transfer_count += tasks->items[t].stream != 0;
     pivot_search search = {
         .tasks = tasks,
         .head_ns = head_ns,
         .after_transfer_ns = after_transfer_ns,
         .charged_to = DT_NEW(&arena, uint32_t, tasks->count),
         .charge_ns = DT_NEW(&arena, int64_t, tasks->count),
-        .items = DT_NEW(&arena, dt_ranked, transfer_count),
-        .spare = DT_NEW(&arena, dt_ranked, transfer_count),
+        .items = DT_NEW(&arena, dt_ranked, tasks->transfer_count),
+        .spare = DT_NEW(&arena, dt_ranked, tasks->transfer_count),
         .knapsacks = DT_NEW(&arena, knapsack, tasks->stream_count),
     };
-    dt_heap candidates = {DT_NEW(&arena, dt_ranked, transfer_count), 0};
+    dt_heap candidates = {DT_NEW(&arena, dt_ranked, tasks->transfer_count), 0};
     job_list compute = list_compute(tasks, head_ns, &arena);
     bool failed = arena.failed;
     if (!failed)

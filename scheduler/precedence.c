@@ -56,7 +56,7 @@ static void add_cautious_edges(edge_collector *collector, uint32_t index, uint32
         collector->filled_by[node->outputs[0].storage] = completed_by[index];
     for (uint32_t k = 0; k < node->holder_count; k++) {
         uint32_t storage = node->outputs[k].storage;
-        if (storage != DT_NONE && collector->last_reader[storage] != index + 1 && !node->is_input)
+        if (storage != DT_NONE && collector->last_reader[storage] != index + 1)
             add(collector, graph->storages[storage].owner);
     }
 }

@@ -6,7 +6,6 @@
 #include "scheduler/search.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { LEAN_BUDGET_TASKS = 300000 }; /* for each unit of effort */

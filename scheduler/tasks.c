@@ -11,7 +11,6 @@ typedef struct {
     uint32_t *task_of;   /* by node; DT_NONE for inputs and for what only inputs lead to */
     uint32_t *listed_by; /* by task: the last node that listed it, plus one */
     uint32_t *stream_of; /* by group; 0 until it is used */
-    bool *is_awaited;    /* by node */
 } task_builder;
 
 static bool is_weightless(const dt_simulator *simulator, uint32_t index)
@@ -83,14 +82,11 @@ static void place_nodes(task_builder *builder)
 {
     const dt_graph *graph = builder->simulator->graph;
     dt_tasks *tasks = builder->tasks;
-    for (uint32_t i = 0; i < graph->node_count; i++) {
+    for (uint32_t i = 0; i < graph->node_count; i++)
         builder->task_of[i] = graph->nodes[i].is_input ? DT_NONE : place_node(builder, i);
-        if (graph->nodes[i].awaits != DT_NONE)
-            builder->is_awaited[graph->nodes[i].awaits] = true;
-    }
     /* The step ends when every stream does, as if the missing waits came last. */
     for (uint32_t i = 0; i < graph->node_count; i++) {
-        if (graph->nodes[i].group == DT_NONE || builder->is_awaited[i])
+        if (graph->nodes[i].group == DT_NONE || graph->nodes[i].is_awaited)
             continue;
         tasks->before.items[tasks->before.starts[tasks->count]] = builder->task_of[i];
         add_task(tasks, (dt_task){.awaits = builder->task_of[i]}, 1);
@@ -169,7 +165,6 @@ static bool build(const dt_simulator *simulator, bool is_cautious, dt_arena *are
     builder.task_of = DT_NEW(scratch, uint32_t, graph->node_count);
     builder.listed_by = DT_NEW(scratch, uint32_t, most_tasks);
     builder.stream_of = DT_NEW(scratch, uint32_t, graph->group_count);
-    builder.is_awaited = DT_NEW(scratch, bool, graph->node_count);
     tasks->items = DT_NEW(arena, dt_task, most_tasks);
     tasks->before =
         (dt_lists){DT_NEW(arena, uint32_t, most_tasks + 1), DT_NEW(arena, uint32_t, most_edges)};
@@ -188,7 +183,7 @@ dt_status dt_tasks_build(const dt_simulator *simulator, bool is_cautious, dt_are
                          dt_tasks *out, dt_error *err)
 {
     dt_arena scratch = {0};
-    dt_tasks tasks = {.stream_count = 1};
+    dt_tasks tasks = {.transfer_count = simulator->graph->collective_count, .stream_count = 1};
     bool built = build(simulator, is_cautious, arena, &scratch, &tasks);
     dt_arena_free(&scratch);
     if (!built)

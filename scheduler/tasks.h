@@ -22,7 +22,7 @@ typedef struct {
 } dt_buffer;
 
 typedef struct {
-    uint32_t count, buffer_count;
+    uint32_t count, transfer_count, buffer_count;
     uint32_t stream_count; /* with the compute stream */
     dt_task *items;
     dt_lists before, after; /* direct dependencies; a wait's include its transfer's task */

@@ -11,16 +11,13 @@ enum { JITTERED_TASKS = 8 };
 
 dt_urgency dt_urgency_new(const dt_tasks *tasks, dt_arena *arena)
 {
-    size_t transfer_count = 0;
-    for (uint32_t t = 0; t < tasks->count; t++)
-        transfer_count += tasks->items[t].stream != 0;
     return (dt_urgency){
         .tail_ns = DT_NEW(arena, int64_t, tasks->count),
         .queue_ns = DT_NEW(arena, int64_t, tasks->stream_count),
         .gate = DT_NEW(arena, uint32_t, tasks->count),
         .unlocked_ns = DT_NEW(arena, int64_t, tasks->count),
-        .openers = DT_NEW(arena, dt_ranked, transfer_count),
-        .spare = DT_NEW(arena, dt_ranked, transfer_count),
+        .openers = DT_NEW(arena, dt_ranked, tasks->transfer_count),
+        .spare = DT_NEW(arena, dt_ranked, tasks->transfer_count),
     };
 }
 
