@@ -7,7 +7,7 @@
 typedef struct {
     const dt_graph *graph;
     const dt_costs *costs;
-    dt_estimator estimator;
+    const dt_estimator *estimator;
     cli_notes notes;
     int64_t compute_ns, communication_ns;
 } estimation_log;
@@ -37,7 +37,7 @@ static void print_table(const estimation_log *log)
     for (uint32_t i = 0; i < graph->node_count; i++) {
         if (graph->nodes[i].is_input)
             continue;
-        dt_explanation why = dt_estimator_explain(&log->estimator, graph, i);
+        dt_explanation why = dt_estimator_explain(log->estimator, graph, i);
         int64_t size_bytes = why.bytes < (double)INT64_MAX ? (int64_t)why.bytes : INT64_MAX;
         print_text(graph->nodes[i].name, name_width);
         printf("  ");
@@ -57,7 +57,7 @@ static void print_table(const estimation_log *log)
 static void write_node(const estimation_log *log, uint32_t index, dt_writer *writer)
 {
     const dt_node *node = &log->graph->nodes[index];
-    dt_explanation why = dt_estimator_explain(&log->estimator, log->graph, index);
+    dt_explanation why = dt_estimator_explain(log->estimator, log->graph, index);
     dt_write_line(writer);
     dt_write_object(writer, NULL);
     dt_write_string(writer, "name", node->name);
@@ -91,11 +91,10 @@ static dt_status print_json(const estimation_log *log, dt_error *err)
     return finish_json(&writer, err);
 }
 
-static dt_status print_log(const dt_graph *graph, const dt_costs *costs,
-                           const cli_arguments *arguments, dt_error *err)
+static dt_status print_log(const dt_estimator *estimator, const dt_graph *graph,
+                           const dt_costs *costs, const cli_arguments *arguments, dt_error *err)
 {
-    estimation_log log = {.graph = graph, .costs = costs};
-    DT_TRY(dt_estimator_init(arguments->options, &log.estimator, err));
+    estimation_log log = {.graph = graph, .costs = costs, .estimator = estimator};
     add_cost_notes(&log.notes, costs, arguments);
     for (uint32_t i = 0; i < graph->node_count; i++)
         *(graph->nodes[i].group == DT_NONE ? &log.compute_ns : &log.communication_ns) +=
@@ -109,12 +108,15 @@ static dt_status print_log(const dt_graph *graph, const dt_costs *costs,
 static dt_status run(const cli_arguments *arguments, dt_error *err)
 {
     dt_graph *graph = NULL;
+    dt_estimator estimator;
     dt_costs *costs = NULL;
     dt_status status = dt_graph_load(arguments->operands[0], &graph, err);
     if (status == DT_OK)
-        status = dt_estimate(graph, arguments->options, &costs, err);
+        status = dt_estimator_init(arguments->options, &estimator, err);
     if (status == DT_OK)
-        status = print_log(graph, costs, arguments, err);
+        status = dt_estimator_cost_graph(&estimator, graph, &costs, err);
+    if (status == DT_OK)
+        status = print_log(&estimator, graph, costs, arguments, err);
     dt_costs_free(costs);
     dt_graph_free(graph);
     return status;

@@ -110,20 +110,26 @@ static dt_status fill_costs(const dt_estimator *estimator, const dt_graph *graph
     return DT_OK;
 }
 
-dt_status dt_estimate(const dt_graph *graph, const dt_options *options, dt_costs **out,
-                      dt_error *err)
+dt_status dt_estimator_cost_graph(const dt_estimator *estimator, const dt_graph *graph,
+                                  dt_costs **out, dt_error *err)
 {
-    dt_estimator estimator;
-    DT_TRY(dt_estimator_init(options, &estimator, err));
     dt_costs *costs = NULL;
     DT_TRY(dt_costs_new(graph->node_count, &costs, err));
-    dt_status status = fill_costs(&estimator, graph, costs, err);
+    dt_status status = fill_costs(estimator, graph, costs, err);
     if (status != DT_OK) {
         dt_costs_free(costs);
         return status;
     }
     *out = costs;
     return DT_OK;
+}
+
+dt_status dt_estimate(const dt_graph *graph, const dt_options *options, dt_costs **out,
+                      dt_error *err)
+{
+    dt_estimator estimator;
+    DT_TRY(dt_estimator_init(options, &estimator, err));
+    return dt_estimator_cost_graph(&estimator, graph, out, err);
 }
 
 const char *dt_limiter_name(dt_limiter limiter)

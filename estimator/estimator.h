@@ -15,6 +15,10 @@ typedef struct {
 /* Reads the options "costs", "device" and "network". `options` may be NULL. */
 dt_status dt_estimator_init(const dt_options *options, dt_estimator *out, dt_error *err);
 
+/* dt_estimate(), for a caller that has the estimator already. */
+dt_status dt_estimator_cost_graph(const dt_estimator *estimator, const dt_graph *graph,
+                                  dt_costs **out, dt_error *err);
+
 typedef enum {
     DT_ORIGIN_GIVEN,
     DT_ORIGIN_MODELLED, /* as is an input's cost, which is always 0 */

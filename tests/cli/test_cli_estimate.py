@@ -99,3 +99,11 @@ def test_unknown_hardware_is_refused(kind):
     assert "wrong.json" in refusal(
         "estimate", "graph.json", f"--{kind}", write("wrong.json", backward_graph())
     )
+
+
+def test_a_device_file_may_come_through_a_pipe():
+    device = {"format": "dovetail-device", "version": 1, "base": "A100", "name": "piped"}
+    flags = ["--costs", "model", "--device", "/dev/stdin"]
+    result = report("estimate", EXAMPLE, *flags, input=json.dumps(device))
+    assert result["costs"]["device"] == "piped"
+    assert result["nodes"] == report("estimate", EXAMPLE, "--device", "A100")["nodes"]
