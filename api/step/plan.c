@@ -8,6 +8,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <strings.h>
 
 enum { PLAN_FILE, TRACE_FILE };
 
@@ -162,6 +163,8 @@ static dt_status plan(const char *path, const char *microbatches, dt_planned_ste
     const dt_coster coster = dt_estimator_coster(&estimator);
     job->step.search =
         (dt_step_search){&job->stages, &coster, width, default_cap(job), .options = &job->options};
+    const char *cuts = dt_options_text(&job->options, "cuts");
+    job->step.search.is_coarse = cuts && strcasecmp(cuts, "coarse") == 0;
     dt_status status = dt_step_plan(&job->step, err);
     job->step.search.coster = NULL;
     if (status == DT_OK)
@@ -228,7 +231,7 @@ dt_status dt_plan_step(const char *job_path, const dt_options *options, char **j
         "costs",        "device",    "network", "db",    "require-measured",
         "align",        "kernels",   "fusion",  "links", "overlap-slowdown",
         "memory-limit", "effort",    "output",  "trace", "compare",
-        "microbatches", "sustained", NULL};
+        "microbatches", "sustained", "cuts",    NULL};
     options = dt_options_or_defaults(options);
     DT_TRY(dt_options_check_known(options, known, err));
     dt_planned_step job = {0};

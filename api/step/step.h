@@ -11,7 +11,8 @@
 
 /* Starts zeroed, and must not move. */
 typedef struct {
-    dt_options options; /* the caller's, with the job's hardware where they name none */
+    const char *measurements; /* an input: JSON with times that replace the model's, or NULL */
+    dt_options options;       /* the caller's, with the job's hardware where they name none */
     dt_stages stages;
     dt_step step;
     dt_device device; /* blank if it has no data sheet */

@@ -53,6 +53,13 @@ static dt_status check_switch(dt_options *options, const char *value, dt_error *
     return set_switch(&(bool){false}, value, err);
 }
 
+static dt_status check_cuts(dt_options *options, const char *value, dt_error *err)
+{
+    static const char *const words[] = {"fine", "coarse"};
+    (void)options;
+    return choose(value, words, DT_COUNT(words), &(size_t){0}, err);
+}
+
 /* "-" does not mean standard output, and must not become a file of that name. */
 static dt_status check_output(dt_options *options, const char *value, dt_error *err)
 {
@@ -273,6 +280,7 @@ static const struct {
     {"output", check_output},
     {"trace", check_output},
     {"microbatches", NULL},
+    {"cuts", check_cuts},
     {"stage", NULL},
     {"input-gradients", NULL},
     {"parameters", NULL},

@@ -36,7 +36,7 @@ typedef struct {
     const dt_variant *variants[DT_HOIST_COUNT][DT_ORDER_STYLE_COUNT];
 } dt_stage_cache;
 
-/* Starts zeroed, but for the first five fields, which are its inputs. */
+/* Starts zeroed, but for the first six fields, which are its inputs. */
 typedef struct {
     const dt_stages *stages;
     const dt_coster *coster;
@@ -44,6 +44,7 @@ typedef struct {
     /* Each process's memory. A limit in the options outranks it; +0% there is 1F1B's peak. */
     int64_t cap_bytes;
     const dt_options *options;
+    bool is_coarse; /* each segment of compute is to be one call of a compiled function */
 
     dt_stage_cache *caches;
     dt_layout layouts[DT_MAX_LAYOUTS];
