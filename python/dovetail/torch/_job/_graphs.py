@@ -151,8 +151,9 @@ def _inline_numbers(joint: GraphModule) -> None:
         if type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta:
             with unset_fake_temporarily():
                 arguments = (list(value.shape), value.item())
+            like = {"dtype": value.dtype} | ({} if value.is_cpu else {"device": value.device})
             with graph.inserting_before(node):
-                fill = graph.call_function(_aten.full.default, arguments, {"dtype": value.dtype})
+                fill = graph.call_function(_aten.full.default, arguments, like)
             node.replace_all_uses_with(fill, propagate_meta=True)
             graph.erase_node(node)
 

@@ -10,7 +10,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,10 +19,19 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ..._graph_file import Record
 from .._export._graph import DEFAULT_UNKNOWN_SIZE, first_guessed_shape, require_count
-from ._stage import Ending, Stage, as_data, as_tuple
-from ._writer import GraphWriter
+from ._stage import Stage, as_data, as_tuple
+from ._trace import Purpose
+from ._writer import GraphWriter, NodeTest
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, nn.parallel.DistributedDataParallel)
+
+
+class Example(NamedTuple):
+    """What a job is called with, as `export_job` takes it."""
+
+    inputs: Any
+    targets: Any
+    keywords: Mapping[str, Any]
 
 
 def export_job(
@@ -84,49 +93,120 @@ def export_job(
         ValueError: An argument is out of range, or a stage cannot be traced or exported.
         OSError: The files cannot be written.
     """
-    modules = _listed_modules(stages)
     target = Path(path)
-    stem = target.name.removesuffix(".json")
-    job: Record = {"format": "dovetail-stages", "version": 1, "name": stem}
-    job |= _layout(len(modules), microbatches, ranks, placement, gpus, ranks_per_host)
-    job |= _texts(name=name, device=device, network=network)
-    job |= {key: int(size) for key, size in _amounts(memory_bytes=memory_bytes).items()}
-    job |= _amounts(model_flops=model_flops)
-    job |= _amounts(optimizer_bytes_per_parameter=optimizer_bytes_per_parameter)
-    if unknown_size is not None:
-        require_count("unknown_size", unknown_size, least=0)
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-    if not isinstance(fusion, bool):
-        raise TypeError(f"fusion must be True or False, not {fusion!r}")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function or a module, not {type(loss).__name__}")
-    if loss is None and as_tuple(targets):
-        raise ValueError("targets are given, but no loss to take them")
-
-    traced = [Stage(index, module, dtype) for index, module in enumerate(modules[:-1])]
-    traced.append(Stage(len(traced), modules[-1], dtype, Ending(loss, as_data(as_tuple(targets)))))
-    for stage in traced:
-        stage.choose_storage(shard)
-    _trace_all(traced, inputs, dict(keywords or {}), fusion)
-    if unknown_size is None:
-        _warn_of_guessed_sizes(traced)
-    _warn_of_masks(traced, fusion)
-    _warn_of_uneven_rows(traced)
-
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # An earlier job of this name stays whole unless every stage can be exported.
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{stem}.") as folder:
-        width = job["gpus"] // job["ranks"]
-        writer = GraphWriter(Path(folder), stem, ranks_per_host, width, unknown_size, fusion)
-        entries = [stage.write(writer) for stage in traced]
-        if ties := _ties(traced):
-            job["tied"] = ties
-        Path(folder, target.name).write_text(json.dumps(job | {"stages": entries}, indent=1) + "\n")
-        graphs = [entry[half] for entry in entries for half in ("forward", "backward")]
-        for file in (*graphs, target.name):
-            Path(folder, file).replace(target.with_name(file))
+    fields = job_fields(
+        name=target.name.removesuffix(".json") if name is None else name,
+        device=device,
+        network=network,
+        memory_bytes=memory_bytes,
+        optimizer_bytes_per_parameter=optimizer_bytes_per_parameter,
+        model_flops=model_flops,
+    )
+    job = Job(
+        stages,
+        loss=loss,
+        microbatches=microbatches,
+        ranks=ranks,
+        placement=placement,
+        shard=shard,
+        dtype=dtype,
+        fusion=fusion,
+        gpus=gpus,
+        ranks_per_host=ranks_per_host,
+        unknown_size=unknown_size,
+    )
+    job.trace(Example(inputs, targets, keywords or {}), Purpose(is_compiled=fusion))
+    job.write(target, fields)
     return target
+
+
+def job_fields(
+    *, name: Any, device: Any, network: Any, memory_bytes: Any, **amounts: Any
+) -> Record:
+    """The fields of a job's file that do not bear on its graphs."""
+    memory = {key: int(size) for key, size in _amounts(memory_bytes=memory_bytes).items()}
+    return _texts(name=name, device=device, network=network) | memory | _amounts(**amounts)
+
+
+class Job:
+    """A pipeline's stages and how they are laid out. Each `trace` may be followed by one `write`."""
+
+    def __init__(
+        self,
+        stages: Any,
+        *,
+        loss: Callable[..., Any] | None,
+        microbatches: int,
+        ranks: int | None,
+        placement: str | Sequence[int] | None,
+        shard: Any,
+        dtype: torch.dtype | None,
+        fusion: bool,
+        gpus: int | None,
+        ranks_per_host: int,
+        unknown_size: int | None,
+    ) -> None:
+        *early, last = _listed_modules(stages)
+        self.layout = _layout(len(early) + 1, microbatches, ranks, placement, gpus, ranks_per_host)
+        if unknown_size is not None:
+            require_count("unknown_size", unknown_size, least=0)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+        if not isinstance(fusion, bool):
+            raise TypeError(f"fusion must be True or False, not {fusion!r}")
+        if loss is not None and not callable(loss):
+            raise TypeError(f"loss must be a function or a module, not {type(loss).__name__}")
+        self._loss, self._fusion, self._unknown_size = loss, fusion, unknown_size
+        self.stages = [Stage(index, module, dtype) for index, module in enumerate(early)]
+        self.stages.append(Stage(len(early), last, dtype, is_last=True, loss=loss))
+        for stage in self.stages:
+            stage.choose_storage(shard)
+
+    @property
+    def width(self) -> int:
+        """How many processes share each rank of the pipeline."""
+        return int(self.layout["gpus"] // self.layout["ranks"])
+
+    def trace(self, example: Example, purpose: Purpose) -> None:
+        if self._loss is None and as_tuple(example.targets):
+            raise ValueError("targets are given, but no loss to take them")
+        _trace_all(self.stages, example, purpose)
+        if self._unknown_size is None:
+            _warn_of_guessed_sizes(self.stages)
+        _warn_of_masks(self.stages, purpose.is_compiled)
+        _warn_of_uneven_rows(self.stages)
+
+    def ties(self) -> list[list[tuple[int, str]]]:
+        """Each parameter that several stages train, as those stages and its name in each."""
+        holders = defaultdict(list)
+        for stage in self.stages:
+            for name in stage.trained():
+                holders[stage.identities[name]].append((stage.index, name))
+        return [copies for copies in holders.values() if len(copies) > 1]
+
+    def write(self, target: Path, fields: Record, is_eager: NodeTest | None = None) -> None:
+        """An earlier job of this name stays whole unless every stage can be exported."""
+        stem = target.name.removesuffix(".json")
+        job: Record = {"format": "dovetail-stages", "version": 1, "name": stem}
+        job |= self.layout | fields
+        if ties := self.ties():
+            job["tied"] = [[f"{stage}.{name}" for stage, name in copies] for copies in ties]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{stem}.") as folder:
+            writer = GraphWriter(
+                Path(folder),
+                stem,
+                self.layout["gpus_per_host"],
+                self.width,
+                self._unknown_size,
+                self._fusion,
+                is_eager,
+            )
+            job["stages"] = [stage.write(writer) for stage in self.stages]
+            Path(folder, target.name).write_text(json.dumps(job, indent=1) + "\n")
+            graphs = [entry[half] for entry in job["stages"] for half in ("forward", "backward")]
+            for file in (*graphs, target.name):
+                Path(folder, file).replace(target.with_name(file))
 
 
 def _listed_modules(stages: Any) -> list[nn.Module]:
@@ -190,11 +270,12 @@ def _amounts(**settings: Any) -> Record:
     return given
 
 
-def _trace_all(stages: list[Stage], inputs: Any, keywords: Any, is_compiled: bool) -> None:
-    arguments = as_data(as_tuple(inputs))
+def _trace_all(stages: list[Stage], example: Example, purpose: Purpose) -> None:
+    arguments, targets = as_data(as_tuple(example.inputs)), as_data(as_tuple(example.targets))
+    keywords = as_data(dict(example.keywords))
     for stage in stages:
-        arguments = as_tuple(stage.trace(arguments, as_data(keywords), is_compiled))
-    if not any(stages[-1].graphs.output_gradients):
+        arguments = as_tuple(stage.trace(arguments, keywords, targets, purpose))
+    if purpose.trains and not any(stages[-1].graphs.output_gradients):
         raise ValueError("the loss depends on no parameter that requires a gradient")
     # A stage that ignores an input sends no gradient back, which may leave others without one.
     for stage, following in zip(stages[-2::-1], stages[::-1], strict=False):
@@ -209,7 +290,7 @@ def _warn_of_guessed_sizes(stages: list[Stage]) -> None:
             warnings.warn(
                 f"in stage {stage.index}, the shape of node '{guessed.name}' depends on data; "
                 f"assuming {DEFAULT_UNKNOWN_SIZE} for each such size (set unknown_size to choose)",
-                stacklevel=3,
+                stacklevel=4,
             )
             return
 
@@ -230,7 +311,7 @@ def _warn_of_masks(stages: list[Stage], is_compiled: bool) -> None:
         )
     elif is_compiled:
         text += ". Some libraries build that mask only under torch.compile; compare fusion=False"
-    warnings.warn(text, stacklevel=3)
+    warnings.warn(text, stacklevel=4)
 
 
 def _warn_of_uneven_rows(stages: list[Stage]) -> None:
@@ -256,13 +337,5 @@ def _warn_of_uneven_rows(stages: list[Stage]) -> None:
         warnings.warn(
             f"{place}{others}: sharding {list(sharding.shape)} by rows pads it to "
             f"{sharding.padded_rows()} rows. {outcome}",
-            stacklevel=3,
+            stacklevel=4,
         )
-
-
-def _ties(stages: list[Stage]) -> list[list[str]]:
-    holders = defaultdict(list)
-    for stage in stages:
-        for name, parameter in stage.trained().items():
-            holders[id(parameter)].append(f"{stage.index}.{name}")
-    return [names for names in holders.values() if len(names) > 1]

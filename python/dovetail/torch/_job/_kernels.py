@@ -125,7 +125,11 @@ _FUSED: dict[Any, Callable[..., Tensor | None]] = {
 class GpuKernels(TorchFunctionMode):
     """Active around a whole trace. Call `replace_stand_ins` on the graphs that come of it."""
 
-    masks = 0  # how many calls of attention had one
+    def __init__(self, stands_in: bool) -> None:
+        """Unless the trace `stands_in` for a GPU's, it keeps its own device's operators."""
+        super().__init__()
+        self._fused = _FUSED if stands_in else {}
+        self.masks = 0  # how many calls of attention had one
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -136,5 +140,5 @@ class GpuKernels(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if func is F.scaled_dot_product_attention:
             self.masks += (args[3] if len(args) > 3 else kwargs.get("attn_mask")) is not None
-        fused = _FUSED[func](*args, **kwargs) if func in _FUSED else None
+        fused = self._fused[func](*args, **kwargs) if func in self._fused else None
         return func(*args, **kwargs) if fused is None else fused

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from ..._graph_file import Record
 from ._graphs import StageGraphs
 from ._shard import Sharding, shard_parameter
-from ._trace import Slot, StageCall, Trace, held_tensors, parts, slots_in, trace_stage
+from ._trace import Purpose, Slot, StageCall, Trace, held_tensors, parts, slots_in, trace_stage
 from ._writer import GraphWriter
 
 
@@ -28,58 +28,73 @@ def as_data(tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda x: replace(Slot.of(x), requires_grad=False), tree)
 
 
-@dataclass(frozen=True)
-class Ending:
-    """The loss and its targets, which only the last stage has."""
-
-    loss: Callable[..., Any] | None = None
-    targets: tuple[Any, ...] = ()
-
-
 class Stage:
-    """Call `choose_storage`, `trace` and `write`, in that order."""
+    """Call `choose_storage` first, and then `trace` and `write` for each example."""
 
     _call: StageCall
     graphs: StageGraphs
     traced: Trace
 
     def __init__(
-        self, index: int, module: nn.Module, dtype: torch.dtype | None, ending: Ending | None = None
+        self,
+        index: int,
+        module: nn.Module,
+        dtype: torch.dtype | None,
+        is_last: bool = False,
+        loss: Callable[..., Any] | None = None,
     ) -> None:
         self.index, self._module, self._dtype = index, module, dtype
-        self._is_last, self._ending = ending is not None, ending or Ending()
-        self._held = {
-            prefix + name: tensor
-            for prefix, part in parts(module, self._ending.loss).items()
-            for name, tensor in held_tensors(part).items()
-        }
+        self._is_last, self._loss = is_last, loss
+        self._held: dict[str, Slot] = {}  # as they were before anything sharded them
+        self.identities = {name: id(tensor) for name, tensor in self.tensors().items()}
         self.shardings: dict[str, Sharding] = {}
 
+    def modules(self) -> dict[str, nn.Module]:
+        """What a rank must hold to run this stage, under names that no other stage's have."""
+        own = parts(self._module, self._loss)
+        return {prefix.removesuffix(".") or str(self.index): part for prefix, part in own.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What those modules hold at present, by the names of the forward's inputs."""
+        return {
+            prefix + name: tensor
+            for prefix, part in parts(self._module, self._loss).items()
+            for name, tensor in held_tensors(part).items()
+        }
+
     def choose_storage(self, shard: Any) -> None:
-        for name, tensor in self._held.items():
+        for name, tensor in self.tensors().items():
             place = f"stage {self.index}, '{name}'"
             if ":" in name:
                 raise ValueError(f"{place}: a name in a graph cannot hold ':'")
             if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
                 raise ValueError(f"{place}: it has no shape yet; call the lazy module once first")
+            self._held[name] = slot = Slot.of(tensor)
             if not isinstance(tensor, nn.Parameter):
                 continue
             try:
-                sharding = Sharding.over(shard(name) if callable(shard) else shard, Slot.of(tensor))
+                sharding = Sharding.over(shard(name) if callable(shard) else shard, slot)
             except TypeError as error:
                 raise TypeError(f"{place}: shard: {error}") from None
             self.shardings[name] = sharding
 
-    def trace(self, arguments: tuple[Any, ...], keywords: dict[str, Any], is_compiled: bool) -> Any:
-        """Takes and returns nests of Slots."""
-        held = {name: Slot.of(tensor) for name, tensor in self._held.items()}
-        for name in self.shardings:
-            if self._dtype is not None and held[name].dtype.is_floating_point:
+    def trace(
+        self,
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        targets: tuple[Any, ...],
+        purpose: Purpose,
+    ) -> Any:
+        """Takes and returns nests of Slots. Only the last stage uses the targets."""
+        tensors, held = self.tensors(), {}
+        for name, slot in self._held.items():
+            held[name] = replace(slot, requires_grad=purpose.trains and tensors[name].requires_grad)
+            if self._dtype is not None and name in self.shardings and slot.dtype.is_floating_point:
                 held[name] = replace(held[name], dtype=self._dtype)
         cast = self._dtype if self.index == 0 else None
-        loss, targets = self._ending.loss, self._ending.targets
+        targets = targets if self._is_last else ()
         self._call = StageCall(
-            self._module, held, arguments, keywords, cast, loss, targets, is_compiled
+            self._module, held, arguments, keywords, cast, self._loss, targets, purpose
         )
         return self.retrace_without(())
 
@@ -96,9 +111,14 @@ class Stage:
         start = len(self._held)
         return self.graphs.gradients[start : start + len(slots_in(self._call.arguments))]
 
-    def trained(self) -> dict[str, Tensor]:
-        pairs = zip(self._held.items(), self.graphs.gradients, strict=False)
-        return {name: tensor for (name, tensor), gradient in pairs if gradient is not None}
+    def data_inputs(self) -> list[Node]:
+        """The tensors of the first stage's arguments, the keywords, and the last one's targets."""
+        received = len(self.input_gradients()) if self.index else 0
+        return self.graphs.inputs[len(self._held) + received :]
+
+    def trained(self) -> list[str]:
+        pairs = zip(self._held, self.graphs.gradients, strict=False)
+        return [name for name, gradient in pairs if gradient is not None]
 
     def write(self, writer: GraphWriter) -> Record:
         graphs = self.graphs
@@ -140,7 +160,7 @@ class Stage:
         tangents = zip(graphs.outputs, graphs.output_gradients, strict=True)
         return {
             "inputs": [node.name for node in graphs.inputs[start:end]],
-            "data": [node.name for node in graphs.inputs[end:]],
+            "data": [node.name for node in self.data_inputs()],
             "outputs": [node.name for node in graphs.outputs],
             "output_gradients": {node.name: tangent.name for node, tangent in tangents if tangent},
             "gradients": {

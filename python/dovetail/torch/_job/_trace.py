@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from .._base._version import compiling, tracing_without_dynamo
 from ._constants import Constants
+from ._draws import Draws
 from ._graphs import StageGraphs, partition
 from ._kernels import GpuKernels, replace_stand_ins
 
@@ -41,9 +43,9 @@ class Slot:
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
-    def empty(self) -> Tensor:
+    def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty(
-            self.shape, dtype=self.dtype, device="cpu", requires_grad=self.requires_grad
+            self.shape, dtype=self.dtype, device=device, requires_grad=self.requires_grad
         )
 
     def wrap(self, local: Tensor) -> Tensor:
@@ -80,6 +82,15 @@ def parts(module: nn.Module, loss: object) -> dict[str, nn.Module]:
 
 
 @dataclass(frozen=True)
+class Purpose:
+    """What a trace is for. Without a device it stands for a GPU's, and will not be run."""
+
+    is_compiled: bool = False  # the user's torch.compile will trace the stages too
+    device: torch.device | None = None
+    trains: bool = True
+
+
+@dataclass(frozen=True)
 class StageCall:
     """A module and what it is called with, as nests of Slots and other values."""
 
@@ -90,7 +101,7 @@ class StageCall:
     cast: torch.dtype | None = None  # for the real numbers among `arguments`
     loss: Callable[..., Any] | None = None
     targets: tuple[Any, ...] = ()
-    is_compiled: bool = False
+    purpose: Purpose = Purpose()
 
     def slots(self) -> list[Slot]:
         """In the order of the forward graph's placeholders."""
@@ -110,7 +121,7 @@ def trace_stage(call: StageCall, unneeded: Collection[int] = ()) -> Trace:
     # Libraries keep from reading values and from caching tensors while they are compiled. So they
     # also build masks that in eager mode they would find needless, and leave to `is_causal`.
     trace = _trace(call, unneeded, compiling())
-    if not trace.masks or call.is_compiled:
+    if not trace.masks or call.purpose.is_compiled:
         return trace
     try:
         eager = _trace(call, unneeded, Constants())
@@ -122,15 +133,21 @@ def trace_stage(call: StageCall, unneeded: Collection[int] = ()) -> Trace:
 
 
 def _trace(call: StageCall, unneeded: Collection[int], mode: Any) -> Trace:
-    kernels = GpuKernels()
+    device = call.purpose.device
+    kernels, draws = GpuKernels(stands_in=device is None), Draws()
     flat = _FlatStage(call, unneeded)
     with contextlib.ExitStack() as stack:
         stack.enter_context(unset_fake_temporarily())
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
-            tensors = tuple(slot.empty() for slot in call.slots())
+            tensors = tuple(slot.empty(device or "cpu") for slot in call.slots())
         for context in (torch.enable_grad(), kernels, flat.swap, mode, tracing_without_dynamo()):
             stack.enter_context(context)
+        if device is not None:
+            # A backward is called outside autocast, and must see the forward's random numbers.
+            stack.enter_context(aot_config.patch(backward_pass_autocast="off"))
+            stack.enter_context(draws.watch())
         joint = aot_export_joint_with_descriptors(stack, flat, tensors).graph_module
+        draws.reuse_in_backward(joint.graph)
         replace_stand_ins(joint.graph)
         return Trace(partition(joint), flat.result, kernels.masks)
 
@@ -166,6 +183,8 @@ class _FlatStage(nn.Module):
         result = call.module(*arguments, **keywords)
         if call.loss is not None:
             result = call.loss(result, *targets)
+            if isinstance(result, DTensor):  # it may be a partial sum
+                result = result.full_tensor()
         self.result = pytree.tree_map_only(Tensor, Slot.of, result)
         outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         outputs = [out.to_local() if isinstance(out, DTensor) else out for out in outputs]

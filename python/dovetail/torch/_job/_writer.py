@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from torch.fx import Graph, Node
 from ..._graph_file import Record
 from .._export._graph import describe
 from .._export._groups import members_of
+
+NodeTest = Callable[[Node], bool]
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,16 @@ class GraphWriter:
     width: int  # the processes that share a rank of the pipeline
     unknown_size: int | None
     fusion: bool
+    is_eager: NodeTest | None = None  # whether a call runs uncompiled in spite of `fusion`
 
     def write(self, graph: Graph, label: str, keep: list[Node]) -> str:
         """Returns the file's name."""
         name, kept = f"{self.stem}.{label}", [node.name for node in keep]
         contents, _ = describe(graph, name, self.ranks_per_host, kept, self.unknown_size)
         nodes = {node.name: node for node in graph.nodes}
+        for record in contents.nodes:
+            if self.is_eager and record["op"] != "input" and self.is_eager(nodes[record["name"]]):
+                record["eager"] = True
         users = {record["group"]: record["name"] for record in contents.nodes if "group" in record}
         for group, user in users.items():
             contents.groups[group] |= self._place(nodes[user])
