@@ -10,6 +10,9 @@ from __future__ import annotations
 import inspect
 import re
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 from unittest import mock
 
@@ -147,3 +150,24 @@ def fsdp_parameter_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+@contextmanager
+def backend_timeouts(
+    groups: Iterable[Any], device: torch.device, timeout: timedelta
+) -> Iterator[None]:
+    """Gives these groups a timeout for a while. One that is written in Python has no such setting."""
+    kind = torch.device(device.type)
+    backends = [group._get_backend(kind) for group in groups if kind in group._device_types]
+    before = [(each, each.options._timeout) for each in backends if hasattr(each, "options")]
+
+    def give(backend: Any, value: timedelta) -> None:
+        (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(value)
+
+    for backend, _ in before:
+        give(backend, timeout)
+    try:
+        yield
+    finally:
+        for backend, own in before:
+            give(backend, own)
