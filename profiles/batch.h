@@ -64,6 +64,9 @@ typedef struct {
     bool in_place;         /* nccl-tests' second column, which costs do not use */
 } dt_collective_sample;
 
+/* Stands for the operator of a kernel that communicates, though its name does not show it. */
+#define DT_COLLECTIVE_LAUNCHER "record_param_comms"
+
 /* All launches of one kernel by one operator. */
 typedef struct {
     uint32_t recording;

@@ -11,7 +11,7 @@ typedef struct {
     int64_t ranks, hosts, ranks_per_host;     /* or 0 */
 } dt_import_hints;
 
-/* A trace's kernels, as the file lists them. "NCCL" is any kernel whose name starts with "nccl". */
+/* A trace's kernels, as the file lists them. "NCCL" includes RCCL, oneCCL and their like. */
 typedef struct {
     int64_t kernels, kernel_ns, nccl_kernels, nccl_ns;
     int64_t exposed_nccl_ns; /* while an NCCL kernel runs and no other does */

@@ -41,7 +41,8 @@ static void read_ranks(finder *f, int64_t run_id, dt_arena *arena)
 {
     sqlite3_stmt *rows = dt_sql(
         f->database,
-        "SELECT rank, host, name, total_ns FROM files f JOIN recordings r ON file_id = f.id "
+        "SELECT rank, host, iif(launched_by IS '" DT_COLLECTIVE_LAUNCHER "', NULL, name), total_ns "
+        "FROM files f JOIN recordings r ON file_id = f.id "
         "LEFT JOIN kernel_totals ON recording_id = r.id WHERE run_id = ? AND rank IS NOT NULL "
         "ORDER BY rank, host IS NULL, host",
         "i", run_id);

@@ -132,7 +132,7 @@ static int by_key_alone(const void *left, const void *right)
 
 static bool is_nccl_kernel(const dt_device_work *work)
 {
-    return work->kind == DT_WORK_NCCL || work->kind == DT_WORK_NCCL_RELATIVE;
+    return work->kind == DT_WORK_NCCL;
 }
 
 /* `events` has room for each kernel twice, and for each call. Returns the first that is in use. */

@@ -87,7 +87,7 @@ static const struct {
 
 struct dt_kineto_name {
     dt_text text;
-    uint8_t as_range, as_call, as_kernel;
+    uint8_t as_range, as_call;
     bool is_copy_within_device;
 };
 
@@ -239,7 +239,6 @@ static const struct dt_kineto_name *look_up_name(dt_kineto_events *events)
         .text = text,
         .as_range = (uint8_t)dt_range_kind_of(name),
         .as_call = (uint8_t)dt_call_kind_of(name),
-        .as_kernel = (uint8_t)dt_kernel_kind_of(name),
         .is_copy_within_device = strstr(name, "DtoD") != NULL,
     };
     return &events->names.items[number];
@@ -339,7 +338,7 @@ static void add_work(const dt_kineto_events *events, const timed_event *event)
         .external_id = external_id(events),
         .message = DT_NONE,
         .device = dt_capture_add_device(events->capture, 0, device),
-        .kind = event->name.as_kernel,
+        .kind = (uint8_t)dt_capture_kernel_kind(events->capture, event->name.text),
     };
     if (event->meaning != KERNEL)
         work.kind = event->meaning == FILL || event->name.is_copy_within_device ? DT_WORK_MEMORY
@@ -348,7 +347,7 @@ static void add_work(const dt_kineto_events *events, const timed_event *event)
      * operator's. */
     if (work.external_id == work.correlation)
         work.external_id = 0;
-    if (work.kind == DT_WORK_NCCL || work.kind == DT_WORK_NCCL_RELATIVE)
+    if (work.kind == DT_WORK_NCCL)
         work.message = add_message(events);
     dt_capture_add_work(events->capture, &work);
 }
@@ -387,7 +386,7 @@ static dt_status read_times(const dt_kineto_events *events, timed_event *event, 
 /* Users' own annotations may each have another name, so those names are not kept. */
 static bool marks_collective(dt_chunk name)
 {
-    return name.length > strlen("nccl:") && memcmp(name.bytes, "nccl:", strlen("nccl:")) == 0;
+    return dt_marks_collective(name.bytes, name.length);
 }
 
 dt_status dt_kineto_add_event(dt_kineto_events *events, dt_error *err)

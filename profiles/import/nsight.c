@@ -57,7 +57,7 @@ static void read_work(dt_export *file, const char *table, const char *detail, co
         work.end_ns = dt_export_time(file, rows, 1);
         if (table == KERNELS) {
             work.name = keep_column(&capture->raw, rows, 5);
-            work.kind = (uint8_t)dt_kernel_kind_of(dt_export_text(rows, 5));
+            work.kind = (uint8_t)dt_capture_kernel_kind(capture, work.name);
         } else if (table == COPIES && dt_export_count(rows, 5) != COPY_WITHIN_DEVICE) {
             work.kind = DT_WORK_TRANSFER;
         }

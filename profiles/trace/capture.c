@@ -29,6 +29,7 @@ void dt_capture_free(dt_capture *capture)
     free(capture->work.items);
     free(capture->messages.items);
     free(capture->devices.items);
+    free(capture->kernel_kinds.items);
     dt_names_free(&capture->threads);
     dt_capture_init(capture);
 }
@@ -42,29 +43,6 @@ dt_call_kind dt_call_kind_of(const char *name)
     if (strstr(name, "Launch"))
         return DT_CALL_LAUNCH;
     return strstr(name, "Memcpy") || strstr(name, "Memset") ? DT_CALL_MEMORY : DT_CALL_OTHER;
-}
-
-dt_work_kind dt_kernel_kind_of(const char *name)
-{
-    static const struct {
-        const char *part;
-        dt_work_kind kind;
-    } known[] = {
-        {"ncclKernel", DT_WORK_NCCL_RELATIVE},
-        {"ncclDevKernel", DT_WORK_NCCL_RELATIVE},
-        {"rccl_main_kernel", DT_WORK_NCCL_RELATIVE},
-        {"mscclKernel", DT_WORK_NCCL_RELATIVE},
-        {"multimem_all_", DT_WORK_OTHER_COMMUNICATION},
-        {"_shot_all_reduce", DT_WORK_OTHER_COMMUNICATION},
-        {"cross_device_reduce", DT_WORK_OTHER_COMMUNICATION},
-        {"deep_ep::", DT_WORK_OTHER_COMMUNICATION},
-    };
-    if (strncmp(name, "nccl", 4) == 0)
-        return DT_WORK_NCCL;
-    for (size_t i = 0; i < DT_COUNT(known); i++)
-        if (strstr(name, known[i].part))
-            return known[i].kind;
-    return DT_WORK_COMPUTE;
 }
 
 dt_traced_message dt_message_blank(void)
@@ -228,9 +206,13 @@ dt_status dt_capture_finish(dt_capture *capture, const dt_import_request *reques
     add_recordings(capture, &request->hints, batch);
     DT_TRY(dt_batch_status(batch, err));
 
-    count_kernels(capture, summary);
     dt_capture_measure_overlap(capture, batch, summary);
     dt_capture_link(capture, batch, summary);
+    if (!batch->failed && dt_capture_find_collectives(capture, batch)) {
+        dt_capture_measure_overlap(capture, batch, summary);
+        dt_capture_sort_by_issue(capture);
+    }
+    count_kernels(capture, summary);
     DT_TRY(dt_batch_status(batch, err));
     dt_capture_emit_collectives(capture, &request->hints, batch);
     dt_capture_add_host_work(capture, &request->hints, batch);

@@ -52,9 +52,9 @@ typedef struct {
 
 typedef enum {
     DT_WORK_COMPUTE,
-    DT_WORK_NCCL,                /* a kernel whose name starts with "nccl" */
-    DT_WORK_NCCL_RELATIVE,       /* the same library's, or a port's, under another name */
-    DT_WORK_OTHER_COMMUNICATION, /* a kernel, such as a collective over symmetric memory */
+    DT_WORK_NCCL, /* a kernel of NCCL's, or of a library in its place, such as RCCL or oneCCL */
+    DT_WORK_OTHER_COMMUNICATION, /* a kernel outside those, such as DeepEP's or a custom all-reduce
+                                  */
     DT_WORK_MEMORY,              /* a fill, or a copy within the device */
     DT_WORK_TRANSFER,            /* a copy to or from elsewhere */
 } dt_work_kind;
@@ -72,6 +72,12 @@ typedef struct {
     uint8_t kind;
     uint8_t overlap; /* set when finishing: 255ths of it that communication and compute overlap */
 } dt_device_work;
+
+/* Final only once the capture is linked, since the call that launched a kernel may decide it. */
+static inline bool dt_work_communicates(const dt_device_work *work)
+{
+    return work->kind == DT_WORK_NCCL || work->kind == DT_WORK_OTHER_COMMUNICATION;
+}
 
 /* The arguments of one call of a collective, as far as the trace has them. Texts are in `raw`, and
  * numbers are DT_UNKNOWN where not known. */
@@ -106,6 +112,7 @@ typedef struct {
     int64_t ranks_per_host;    /* or 0 */
 
     dt_names threads;
+    DT_VECTOR(uint8_t) kernel_kinds; /* for each raw text: 1 + its dt_work_kind, or 0 */
     uint32_t recent_messages[256];
     int64_t work_ns, implausible_work;
     const char *exceeded_limit;
@@ -116,8 +123,11 @@ void dt_capture_free(dt_capture *capture);
 
 /* What a name means. A kernel is never DT_WORK_MEMORY or DT_WORK_TRANSFER. */
 dt_range_kind dt_range_kind_of(const char *name);
+bool dt_marks_collective(const char *name, size_t length); /* as "nccl:all_reduce" does */
 dt_call_kind dt_call_kind_of(const char *name);
 dt_work_kind dt_kernel_kind_of(const char *name);
+/* The same for a name in `raw`, which is worked out only once. */
+dt_work_kind dt_capture_kernel_kind(dt_capture *capture, dt_text name);
 
 dt_traced_message dt_message_blank(void);
 

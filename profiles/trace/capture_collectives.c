@@ -3,13 +3,19 @@
 #include "core/base/number.h"
 #include "core/base/sort_in_place.h"
 #include "profiles/trace/capture_steps.h"
+#include "profiles/trace/nvtx.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_RANGES_ASKED = 8, MAX_GROUP_RANKS = 1 << 20, MAX_STREAMS = 256 };
+enum {
+    MAX_RANGES_ASKED = 8,
+    MAX_RANGES_IN_BATCH = 256,
+    MAX_GROUP_RANKS = 1 << 20,
+    MAX_STREAMS = 256
+};
 #define MAX_MESSAGE_BYTES (INT64_C(1) << 50)
 
 /* One call of a collective. */
@@ -46,6 +52,11 @@ static void fill(int64_t *known, int64_t offered)
 {
     if (*known < 0)
         *known = offered;
+}
+
+static int64_t times(int64_t a, int64_t b)
+{
+    return a >= 0 && b > 0 && a <= MAX_MESSAGE_BYTES / b ? a * b : DT_UNKNOWN;
 }
 
 static bool is(const char *name, const char *word)
@@ -130,10 +141,37 @@ static void offer_kernel_name(const char *kernel, call *c)
         offer_name(c, known);
 }
 
+/* batch_isend_irecv() records each send and receive, and launches them all afterwards under the
+ * name "coalesced". They are the calls since the thread's last collective. */
+static void offer_batched_calls(const dt_capture *capture, call *c)
+{
+    const dt_range *ranges = capture->ranges.items;
+    dt_nccl_calls calls = {0};
+    call last = {0};
+    for (uint32_t at = c->range; at-- > 0 && ranges[at].thread == ranges[c->range].thread &&
+                                 ranges[at].kind != DT_RANGE_COLLECTIVE;) {
+        if (c->range - at > MAX_RANGES_IN_BATCH)
+            break;
+        call one = {.message = dt_message_blank()};
+        if (ranges[at].kind == DT_RANGE_MESSAGE)
+            offer_message(&capture->raw, &capture->messages.items[ranges[at].detail], &one);
+        if (!is(one.name, "send") && !is(one.name, "recv"))
+            continue;
+        const int64_t count = dt_max(one.message.in_count, one.message.out_count);
+        dt_nccl_calls_add(&calls, one.name, one.message.group, times(count, one.item_bytes));
+        last = one;
+    }
+    if (!calls.name || calls.is_mixed)
+        return;
+    const int64_t bytes = is(calls.name, "recv") ? calls.received_bytes : calls.sent_bytes;
+    *c = (call){last.message, calls.name, last.dtype, 1, c->range};
+    c->message.in_count = c->message.out_count = calls.lacks_bytes ? DT_UNKNOWN : bytes;
+}
+
 /* False for other work, and for a kernel from before the recording of which nothing is known. */
 static bool describe(const dt_capture *capture, const dt_device_work *work, call *c)
 {
-    if (work->kind != DT_WORK_NCCL && work->kind != DT_WORK_NCCL_RELATIVE)
+    if (work->kind != DT_WORK_NCCL)
         return false;
     const dt_batch *raw = &capture->raw;
     *c = (call){.message = dt_message_blank(), .range = DT_NONE};
@@ -153,6 +191,8 @@ static bool describe(const dt_capture *capture, const dt_device_work *work, call
         c->range = c->range == DT_NONE ? at : c->range;
         at = range->parent;
     }
+    if (is(c->name, "coalesced") && c->range != DT_NONE)
+        offer_batched_calls(capture, c);
     if (!c->name && work->correlation == DT_UNKNOWN)
         return false;
     offer_kernel_name(dt_batch_spell(raw, work->name), c);
@@ -297,11 +337,6 @@ static dt_text group_text(emitter *e, const dt_traced_message *message, int64_t 
     char text[256];
     (void)snprintf(text, sizeof text, "%.200s from rank %" PRId64, name, first_rank);
     return dt_batch_text(e->batch, text);
-}
-
-static int64_t times(int64_t a, int64_t b)
-{
-    return a >= 0 && b > 0 && a <= MAX_MESSAGE_BYTES / b ? a * b : DT_UNKNOWN;
 }
 
 static int64_t whole_buffer_bytes(const call *c)

@@ -37,6 +37,12 @@ static bool work_is_issued_before(const void *left, const void *right)
                                             : a->start_ns < b->start_ns;
 }
 
+void dt_capture_sort_by_issue(dt_capture *capture)
+{
+    dt_sort_in_place(capture->work.items, capture->work.count, sizeof(dt_device_work),
+                     work_is_issued_before);
+}
+
 /* The innermost of `open` and the ranges around it that has not ended. */
 static uint32_t still_open(const dt_range *ranges, uint32_t open, uint16_t thread, int64_t time_ns)
 {
@@ -177,7 +183,7 @@ static void match_launches(dt_capture *capture, orphans *list, dt_trace_summary 
     int64_t last_start_ns[DT_MAX_CAPTURE_DEVICES];
     for (size_t i = 0; i < count; i++)
         last_start_ns[work[i].device] = work[i].start_ns; /* they are still sorted by start */
-    dt_sort_in_place(work, count, sizeof *work, work_is_issued_before);
+    dt_capture_sort_by_issue(capture);
     dt_sort_in_place(capture->launches.items, capture->launches.count, sizeof(dt_launch),
                      launch_is_issued_before);
     forget_shared_correlations(capture);

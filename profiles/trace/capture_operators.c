@@ -59,6 +59,9 @@ static void add_to_total(emitter *e, const dt_device_work *work)
         e->summary->unattributed_kernels++;
     else
         launched_by = name_of(e, &e->capture->ranges.items[work->range]);
+    if (work->kind == DT_WORK_NCCL &&
+        dt_capture_kernel_kind(e->capture, work->name) == DT_WORK_COMPUTE)
+        launched_by = dt_batch_text(e->batch, DT_COLLECTIVE_LAUNCHER);
 
     const uint32_t parts[] = {work->device, work->name, launched_by};
     char key[DT_COUNT(parts) * 8];

@@ -9,7 +9,7 @@
 enum {
     COMPUTE = 1 << DT_WORK_COMPUTE,
     NCCL = 1 << DT_WORK_NCCL,
-    COMMUNICATION = NCCL | 1 << DT_WORK_NCCL_RELATIVE | 1 << DT_WORK_OTHER_COMMUNICATION,
+    COMMUNICATION = NCCL | 1 << DT_WORK_OTHER_COMMUNICATION,
     KERNELS = COMPUTE | COMMUNICATION,
 };
 
@@ -108,9 +108,10 @@ void dt_capture_measure_overlap(dt_capture *capture, dt_batch *batch, dt_trace_s
     dt_device_work *work = capture->work.items;
     size_t count = capture->work.count;
     dt_sort_in_place(work, count, sizeof *work, starts_before);
+    summary->exposed_nccl_ns = 0;
     for (size_t first = 0, end = 0; first < count; first = end) {
         while (end < count && work[end].device == work[first].device)
-            end++;
+            work[end++].overlap = 0;
         timeline line = {work + first, work + end};
         summary->exposed_nccl_ns += busy_ns(line, KERNELS) - busy_ns(line, KERNELS & ~NCCL);
         batch->failed |= !mark(line, COMPUTE | 1 << DT_WORK_MEMORY, COMMUNICATION, false) ||

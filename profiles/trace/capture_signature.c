@@ -26,11 +26,17 @@ static size_t operator_length(const char *text)
     return length > space + 2 && *rest == '\0' ? length : 0;
 }
 
+/* The backends of torch.distributed that run on a device are named nccl, xccl, hccl and so on. */
+bool dt_marks_collective(const char *name, size_t length)
+{
+    return length > strlen("nccl:") && memcmp(name + 1, "ccl:", strlen("ccl:")) == 0;
+}
+
 dt_range_kind dt_range_kind_of(const char *name)
 {
     if (operator_length(name))
         return dt_operator_never_launches(name) ? DT_RANGE_IGNORED : DT_RANGE_OPERATOR;
-    if (strncmp(name, "nccl:", strlen("nccl:")) == 0)
+    if (dt_marks_collective(name, strlen(name)))
         return DT_RANGE_COLLECTIVE;
     if (strcmp(name, "record_param_comms") == 0)
         return DT_RANGE_MESSAGE;

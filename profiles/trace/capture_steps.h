@@ -10,6 +10,10 @@ void dt_capture_measure_overlap(dt_capture *capture, dt_batch *batch, dt_trace_s
 /* Sets each range's `parent` and each work's `range`, frees the launches, and leaves the work in
  * the order in which it was issued. Work whose launch was not recorded loses its correlation. */
 void dt_capture_link(dt_capture *capture, dt_batch *batch, dt_trace_summary *summary);
+void dt_capture_sort_by_issue(dt_capture *capture);
+/* Makes DT_WORK_NCCL of the kernels that a collective's call launched, whatever their names.
+ * Returns whether there were any, which outdates the overlap. */
+bool dt_capture_find_collectives(dt_capture *capture, dt_batch *batch);
 void dt_capture_emit_collectives(dt_capture *capture, const dt_import_hints *hints,
                                  dt_batch *batch);
 /* Does nothing unless the trace has no work, and the hints say that its device is the CPU. */

@@ -2,6 +2,7 @@
 #include "tests/profiles/kineto_fixture.h"
 
 #include "core/base/sort_in_place.h"
+#include "profiles/trace/capture.h"
 
 /* clang-format off */
 static const struct {
@@ -165,8 +166,38 @@ static const struct {
     {"only some kernel names hold", JOB(8, ""),
      RUN("ncclDevKernel_AllReduce_Sum_f32", 10, 3) RUN("ncclKernel_SendRecv_RING", 20, 4), {0},
      "all_reduce -1 - -1/-1 - #-1 3000\nunknown -1 - -1/-1 - #-1 4000\n"},
+    {"a library that only the call around its kernel shows", JOB(4, ""),
+     OP("record_param_comms", 0, 30, SIZES("allreduce", 10, 10, 4, "[]")) MARK("xccl:all_reduce", 5, 20, "")
+     RUN("ring_step<4>", 10, 6) KERNEL("a", 99, 1010, 5), {0}, "all_reduce 20 bfloat16 4/1 5 #-1 6000 beside\n"},
+    {"another kernel in a call of NCCL's is no part of it", JOB(4, ""),
+     OP("record_param_comms", 0, 60, SIZES("allreduce", 10, 10, 4, "[]")) RUN("checkForNaN", 10, 2)
+     MARK("nccl:all_reduce", 15, 20, "") RUN("nccl", 20, 5), {0}, "all_reduce 20 bfloat16 4/1 5 #-1 5000\n"},
+    {"batches of sends and receives", JOB(4, ""),
+     OP("record_param_comms", 0, 2, SIZES("send", 10, 10, 2, "[0, 1]"))
+     OP("record_param_comms", 3, 2, SIZES("send", 5, 5, 2, "[0, 1]"))
+     OP("record_param_comms", 6, 2, SIZES("recv", 15, 15, 2, "[0, 1]")) MARK("nccl:coalesced", 9, 9, "") RUN("nccl", 10, 3)
+     OP("record_param_comms", 20, 2, SIZES("recv", 4, 4, 2, "[0, 1]")) MARK("nccl:coalesced", 29, 9, "") RUN("nccl", 30, 4), {0},
+     "send_recv 30 bfloat16 2/1 5 #-1 3000\nrecv 8 bfloat16 2/1 5 #-1 4000\n"},
     {"launched before the recording, or of length 0", JOB(8, ""),
      KERNEL("ncclDevKernel_Generic", 1, 100, 3) MARK("nccl:all_reduce", 0, 20, "") RUN("nccl", 10, 0), {0}, ""},
+};
+
+static const struct {
+    const char *name;
+    dt_work_kind kind;
+} kernel_cases[] = {
+    {"void rcclGenericKernel<2, true>(Storage<4096ul>)", DT_WORK_NCCL},
+    {"oneccl_allreduce_small<half, 8>", DT_WORK_NCCL},
+    {"void dpsk::ep::internode::combine<8>(int4*)", DT_WORK_OTHER_COMMUNICATION},
+    {"kuserbuffers_pushsend(int*, int*)", DT_WORK_OTHER_COMMUNICATION},
+    {"void (anonymous namespace)::two_shot_all_reduce_kernel<float>()", DT_WORK_OTHER_COMMUNICATION},
+    {"void tensorrt_llm::kernels::oneShotAllReduceKernel<half, 8>(Params)", DT_WORK_OTHER_COMMUNICATION},
+    {"my_alltoallv", DT_WORK_OTHER_COMMUNICATION},
+    {"triton_poi_fused_all_gather_into_tensor_mul_3", DT_WORK_COMPUTE},
+    {"all_gather_matmul_kernel", DT_WORK_COMPUTE},
+    {"small_reduce_kernel", DT_WORK_COMPUTE},
+    {"void softmax<WarpSum, AllReduce<4>>(AllGather*)", DT_WORK_COMPUTE},
+    {"all_", DT_WORK_COMPUTE},
 };
 
 static const char overlapping_kernels[] =
@@ -198,6 +229,13 @@ START_TEST(collectives_are_described)
     trace_text got = read_trace(collective_cases[_i].head, collective_cases[_i].events,
                                 collective_cases[_i].hints);
     assert_lines(collective_cases[_i].name, got.collectives, collective_cases[_i].collectives);
+}
+END_TEST
+
+START_TEST(names_tell_communication)
+{
+    ck_assert_msg(dt_kernel_kind_of(kernel_cases[_i].name) == kernel_cases[_i].kind, "%s",
+                  kernel_cases[_i].name);
 }
 END_TEST
 
@@ -293,6 +331,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(all, signatures_have_one_form, 0, DT_COUNT(signature_cases));
     tcase_add_loop_test(all, collectives_are_described, 0, DT_COUNT(collective_cases));
     tcase_add_loop_test(all, on_the_cpu_an_operator_is_its_own_kernel, 0, DT_COUNT(host_cases));
+    tcase_add_loop_test(all, names_tell_communication, 0, DT_COUNT(kernel_cases));
     tcase_add_test(all, kernels_are_counted);
     tcase_add_loop_test(all, exposed_time_equals_a_count_of_each_microsecond, 0, 20);
     tcase_add_loop_test(all, sorting_orders_and_keeps_every_item, 0, 20);
