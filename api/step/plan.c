@@ -225,15 +225,20 @@ dt_status dt_score_step(const char *path, const dt_options *options, int64_t mic
     return status;
 }
 
-dt_status dt_plan_step(const char *job_path, const dt_options *options, char **json, dt_error *err)
+dt_status dt_planned_step_check_options(const dt_options *options, dt_error *err)
 {
     static const char *const known[] = {
         "costs",        "device",    "network", "db",    "require-measured",
         "align",        "kernels",   "fusion",  "links", "overlap-slowdown",
         "memory-limit", "effort",    "output",  "trace", "compare",
         "microbatches", "sustained", "cuts",    NULL};
+    return dt_options_check_known(options, known, err);
+}
+
+dt_status dt_plan_step(const char *job_path, const dt_options *options, char **json, dt_error *err)
+{
     options = dt_options_or_defaults(options);
-    DT_TRY(dt_options_check_known(options, known, err));
+    DT_TRY(dt_planned_step_check_options(options, err));
     dt_planned_step job = {0};
     dt_status status = dt_planned_step_make(job_path, options, &job, err);
     if (status == DT_OK)

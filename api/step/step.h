@@ -21,6 +21,8 @@ typedef struct {
     dt_files files; /* checked, but not yet saved */
 } dt_planned_step;
 
+/* Refuses an option that `plan` does not have. */
+dt_status dt_planned_step_check_options(const dt_options *options, dt_error *err);
 /* The result borrows from the options. Free it whatever the status. */
 dt_status dt_planned_step_make(const char *path, const dt_options *options, dt_planned_step *job,
                                dt_error *err);

@@ -39,6 +39,10 @@ def plan(job: StrPath, output: StrPath | None = None, **options: Option) -> Step
     else:
         with using_sqlite(database_of(options)):
             report = json.loads(_plan_step(encode(job), command_options(options)))
+    return step_plan(report)
+
+
+def step_plan(report: dict[str, Any]) -> StepPlan:
     return StepPlan(
         step_ns=round(report["step_us"] * 1000),
         lower_bound_ns=round(report["lower_bound_us"] * 1000),

@@ -51,6 +51,7 @@ static uint32_t add(builder *b, const dt_new_node *node, uint32_t i, const char 
 {
     dt_node_name wanted = dt_name_node("%.900s%s", b->joint->nodes[i].name, suffix);
     dt_node_name name = dt_compose_free_name(&b->composer, wanted.text);
+    it.origin = i;
     return label(b, dt_compose_add(&b->composer, node, name.text), it);
 }
 
@@ -75,6 +76,8 @@ static void copy(builder *b, uint32_t i, dt_template_node it)
     for (uint32_t k = 0; k < node->need_count; k++)
         (void)value_of(b, node->needs[k]);
     dt_node_name name = dt_compose_free_name(&b->composer, node->name);
+    it.origin = i;
+    it.is_traced = true;
     b->map[i] =
         label(b, dt_compose_copy(&b->composer, b->joint, i, b->map, b->group_map, name.text), it);
 }

@@ -21,12 +21,14 @@ from ._profiler import trace_handler
 __all__ = [
     "FsdpSettings",
     "RuntimeEstimator",
+    "TrainStep",
     "disable",
     "enable",
     "export",
     "export_job",
     "schedule_graph",
     "trace_handler",
+    "train_step",
     "tune_fsdp",
 ]
 
@@ -35,11 +37,14 @@ if TYPE_CHECKING:
     from ._fsdp._settings import FsdpSettings
     from ._fsdp._tune import tune_fsdp
     from ._job._job import export_job
+    from ._train._step import TrainStep, train_step
 else:
     _LATE = {
         "FsdpSettings": "._fsdp._settings",
         "tune_fsdp": "._fsdp._tune",
         "export_job": "._job._job",
+        "TrainStep": "._train._step",
+        "train_step": "._train._step",
     }
 
     def __getattr__(name):

@@ -80,8 +80,10 @@ class World:
             self.combine(topic, facts, _name_difference)
 
     def start(self) -> None:
-        """Makes the group for `agrees_on`, which is on the CPU so that no GPU has to catch up."""
-        if self.size > 1:
+        """Makes the groups between neighbouring stages, once those have been placed."""
+        for pair in itertools.pairwise(range(len(self.stage_to_rank))):
+            self.group_across(pair)
+        if self.size > 1:  # `agrees_on` works on the CPU, so that no GPU has to catch up
             self._on_host = dist.new_group(backend="gloo", timeout=self._timeout)
 
     def agrees_on(self, facts: Sequence[str]) -> bool:
@@ -94,8 +96,9 @@ class World:
         return bool(extremes.tolist() == [number, -number])
 
     def limited(self, groups: Iterable[dist.ProcessGroup]) -> Any:
-        """A context in which no wait in these groups outlasts the timeout."""
-        return backend_timeouts(groups, self.device, self._timeout)
+        """A context in which no wait in these groups, or the default one, outlasts the timeout."""
+        default = [dist.group.WORLD] if self.size > 1 else []
+        return backend_timeouts({*groups, *default}, self.device, self._timeout)
 
 
 def _digest(facts: Sequence[str]) -> int:
