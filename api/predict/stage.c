@@ -1,6 +1,5 @@
 #include "api/predict/stage.h"
 
-#include "core/graph/fusion.h"
 #include "scheduler/sim/allocator.h"
 
 #include <math.h>
@@ -19,10 +18,7 @@ static const dt_host_launch *list_launches(const dt_predictor *predictor, dt_sim
     if (!launches)
         return NULL;
     for (uint32_t i = 0; i < graph->node_count; i++) {
-        const dt_fused_part *part = dt_node_fused_part(graph, i);
-        bool launches_kernel =
-            part ? part->kernel != DT_NONE && graph->fusion->kernels[part->kernel].first == i
-                 : stage->costs->node_ns[i] > 0;
+        bool launches_kernel = dt_simulator_launches_kernel(&stage->simulator, i);
         double host_us = graph->nodes[i].group != DT_NONE ? predictor->host.collective_us
                          : launches_kernel                ? predictor->host.kernel_us
                                                           : 0;

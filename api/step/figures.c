@@ -8,6 +8,7 @@ const dt_figure_name dt_share_names[DT_SHARE_COUNT] = {
     {"other_compute_us", "the rest of compute"},
     {"exposed_collectives_us", "waiting for a microbatch's collectives"},
     {"exposed_once_us", "waiting for the step's gathers and reductions"},
+    {"host_us", "waiting for the host's launches"},
     {"bubble_us", "waiting for other stages"},
 };
 
@@ -66,7 +67,7 @@ static dt_time_shares break_down(const dt_planned_step *job, uint32_t rank)
                        : ideal_ns < (double)times.compute_ns ? (int64_t)ideal_ns
                                                              : times.compute_ns;
     return (dt_time_shares){{flops_ns, times.compute_ns - flops_ns, times.collectives_ns,
-                             times.once_ns, times.bubble_ns}};
+                             times.once_ns, times.host_ns, times.bubble_ns}};
 }
 
 dt_time_shares dt_planned_step_mean_shares(const dt_planned_step *job)
@@ -99,11 +100,12 @@ dt_rank_memory dt_planned_step_memory(const dt_planned_step *job, uint32_t rank)
     return it;
 }
 
-static void write_breakdown(dt_time_shares it, dt_writer *writer)
+static void write_breakdown(const dt_planned_step *job, dt_time_shares it, dt_writer *writer)
 {
     dt_write_object(writer, "breakdown");
     for (int k = 0; k < DT_SHARE_COUNT; k++)
-        dt_write_us(writer, dt_share_names[k].key, it.ns[k]);
+        if (dt_planned_step_has_share(job, k))
+            dt_write_us(writer, dt_share_names[k].key, it.ns[k]);
     dt_write_object_end(writer);
 }
 
@@ -124,7 +126,11 @@ static void write_rank(const dt_planned_step *job, uint32_t r, dt_writer *writer
     dt_write_integer(writer, "optimizer_bytes", bytes.optimizer);
     dt_write_integer(writer, "gathered_bytes", bytes.gathered);
     dt_write_integer(writer, "gradient_bytes", bytes.gradients);
-    write_breakdown(break_down(job, r), writer);
+    if (job->step.search.is_coarse) {
+        dt_write_integer(writer, "pieces", job->step.pieces[r].calls);
+        dt_write_integer(writer, "distinct_pieces", job->step.pieces[r].distinct);
+    }
+    write_breakdown(job, break_down(job, r), writer);
     dt_write_array(writer, "actions");
     for (const dt_step_action *it = outline->actions + outline->starts[r];
          it < outline->actions + outline->starts[r + 1]; it++) {
@@ -194,7 +200,7 @@ void dt_planned_step_write(const void *result, dt_writer *writer)
     dt_write_string(writer, "device", step->plan.whole->costs->device_name);
     dt_write_string(writer, "network", step->plan.whole->costs->network_name);
     dt_write_bool(writer, "simulated", true);
-    write_breakdown(dt_planned_step_mean_shares(job), writer);
+    write_breakdown(job, dt_planned_step_mean_shares(job), writer);
     dt_write_array(writer, "ranks");
     for (uint32_t r = 0; r < rank_count(job); r++)
         write_rank(job, r, writer);

@@ -4,6 +4,7 @@
 #include "api/run_stages.h"
 #include "api/source.h"
 #include "core/graph/fusion.h"
+#include "estimator/models/frameworks.h"
 #include "scheduler/analysis/trace.h"
 
 #include <inttypes.h>
@@ -138,6 +139,19 @@ static void add_notes(dt_planned_step *job)
                      "A stage has a node with hidden effects, so nothing is multiplexed.");
 }
 
+/* Kernels and collectives are launched as under FSDP2. A CPU's operators have their own overhead in
+ * their costs, and its measured pieces and collectives have all of it. */
+static dt_host_model model_host(const dt_planned_step *job)
+{
+    enum { PIECE_NS = 40000, WAIT_NS = 10000 };
+    const dt_host_costs *usual = &dt_framework_of(&(dt_training){.framework = DT_FSDP2})->host;
+    bool is_cpu = dt_hardware_is_same_name(job->device.id.name, "CPU");
+    if (is_cpu && job->measurements)
+        return (dt_host_model){.is_in_line = true};
+    return (dt_host_model){PIECE_NS, is_cpu ? 0 : (int64_t)(1000 * usual->kernel_us),
+                           (int64_t)(1000 * usual->collective_us), WAIT_NS, is_cpu};
+}
+
 static dt_status plan(const char *path, const char *microbatches, dt_planned_step *job,
                       dt_error *err)
 {
@@ -165,6 +179,7 @@ static dt_status plan(const char *path, const char *microbatches, dt_planned_ste
         (dt_step_search){&job->stages, &coster, width, default_cap(job), .options = &job->options};
     const char *cuts = dt_options_text(&job->options, "cuts");
     job->step.search.is_coarse = cuts && strcasecmp(cuts, "coarse") == 0;
+    job->step.search.host = model_host(job);
     dt_status status = dt_step_plan(&job->step, err);
     job->step.search.coster = NULL;
     if (status == DT_OK)

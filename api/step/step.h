@@ -35,10 +35,15 @@ dt_status dt_score_step(const char *path, const dt_options *options, int64_t mic
                         int64_t cap_bytes, dt_score *out, dt_error *err);
 
 /* A rank's time is divided into shares that add up to the step. The last is the pipeline bubble. */
-enum { DT_SHARE_COUNT = 5, DT_BUBBLE_SHARE = DT_SHARE_COUNT - 1 };
+enum { DT_SHARE_COUNT = 6, DT_HOST_SHARE = 4, DT_BUBBLE_SHARE = DT_SHARE_COUNT - 1 };
 typedef struct {
     int64_t ns[DT_SHARE_COUNT];
 } dt_time_shares;
+
+static inline bool dt_planned_step_has_share(const dt_planned_step *job, int share)
+{
+    return share != DT_HOST_SHARE || job->step.search.is_coarse;
+}
 
 typedef struct {
     int64_t peak, parameters, optimizer, gathered, gradients;

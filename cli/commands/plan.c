@@ -16,15 +16,20 @@ static const cli_flag_row own_flags[OWN_COUNT] = {
 
 static void print_ranks(const dt_planned_step *job)
 {
-    printf("\n%4s %11s %11s %11s %11s %11s %11s\n", "rank", "computes", "parameters", "optimizer",
-           "gathered", "gradients", "peak");
+    bool is_coarse = job->step.search.is_coarse;
+    printf("\n%4s %11s %11s %11s %11s %11s %11s%s\n", "rank", "computes", "parameters", "optimizer",
+           "gathered", "gradients", "peak", is_coarse ? "   pieces distinct" : "");
     for (uint32_t r = 0; r < job->step.job.rank_count; r++) {
         dt_rank_memory it = dt_planned_step_memory(job, r);
-        printf("%4" PRIu32 " %11s %11s %11s %11s %11s %11s\n", r,
+        printf("%4" PRIu32 " %11s %11s %11s %11s %11s %11s", r,
                dt_label_time(job->step.times[r].compute_ns).text,
                dt_label_bytes(it.parameters).text, dt_label_bytes(it.optimizer).text,
                dt_label_bytes(it.gathered).text, dt_label_bytes(it.gradients).text,
                dt_label_bytes(it.peak).text);
+        if (is_coarse)
+            printf(" %8" PRId64 " %8" PRIu32, job->step.pieces[r].calls,
+                   job->step.pieces[r].distinct);
+        printf("\n");
     }
 }
 
@@ -85,8 +90,10 @@ static void print_step(const void *result, const cli_arguments *arguments)
     printf("\n\nThe mean rank's time goes to:\n");
     dt_time_shares mean = dt_planned_step_mean_shares(job);
     for (int k = 0; k < DT_SHARE_COUNT; k++)
-        printf("  %-46s %11s %5.1f%%\n", dt_share_names[k].label, dt_label_time(mean.ns[k]).text,
-               100 * (double)mean.ns[k] / (double)dt_max(step_ns, 1));
+        if (dt_planned_step_has_share(job, k))
+            printf("  %-46s %11s %5.1f%%\n", dt_share_names[k].label,
+                   dt_label_time(mean.ns[k]).text,
+                   100 * (double)mean.ns[k] / (double)dt_max(step_ns, 1));
     print_ranks(job);
     if (arguments->own[OWN_COMPARE])
         print_comparison(&step->search, &best);

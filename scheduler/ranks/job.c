@@ -12,6 +12,7 @@
 typedef struct {
     dt_job *job;
     dt_job_plan *plan;
+    const dt_host_launch *const *launches; /* by graph; NULL for hosts that are never late */
     dt_kind_model *models;
     dt_rank_classes classes; /* by kind alone; the plan's also differ by order and limit */
     uint32_t **inputs;       /* by rank class: the input orders, made to agree */
@@ -47,6 +48,8 @@ static dt_status prepare(planner *p, const dt_options *options, bool is_cautious
     for (uint32_t r = 0; r < job->rank_count; r++) {
         p->tags[r] = job->ranks[r].kind;
         p->early_reads[r].reader = DT_NONE;
+        if (p->launches)
+            p->models[p->tags[r]].simulator.launches = p->launches[job->ranks[r].graph_index];
     }
     return dt_rank_classes_build(job, p->models, p->tags, &p->arena, &p->classes, err);
 }
@@ -311,4 +314,12 @@ dt_status dt_job_check(dt_job *job, const dt_options *options, dt_job_plan *plan
     *plan = (dt_job_plan){.job = job};
     planner p = {.job = job, .plan = plan};
     return finish(&p, check(&p, dt_options_or_defaults(options), err));
+}
+
+dt_status dt_job_check_with_hosts(dt_job *job, const dt_host_launch *const *launches,
+                                  dt_job_plan *plan, dt_error *err)
+{
+    *plan = (dt_job_plan){.job = job};
+    planner p = {.job = job, .plan = plan, .launches = launches};
+    return finish(&p, check(&p, dt_options_or_defaults(NULL), err));
 }

@@ -12,6 +12,7 @@
 #define DT_SCHEDULER_RANKS_JOB_H
 
 #include "core/ranks/job_plan.h"
+#include "scheduler/sim/timing.h"
 
 /* Both match and align the job first, and the plan must be freed whatever the status. This one
  * reads the options "align" and "effort". Each rank has its own memory limit. */
@@ -19,5 +20,8 @@ dt_status dt_job_schedule(dt_job *job, const dt_options *options, dt_job_plan *p
 
 /* Validates and scores the ranks' own orders. Reads the option "align". */
 dt_status dt_job_check(dt_job *job, const dt_options *options, dt_job_plan *plan, dt_error *err);
+/* The same, with the hosts' time. `launches` is by graph of the job, and then by node. */
+dt_status dt_job_check_with_hosts(dt_job *job, const dt_host_launch *const *launches,
+                                  dt_job_plan *plan, dt_error *err);
 
 #endif

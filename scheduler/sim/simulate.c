@@ -1,6 +1,7 @@
 #include "scheduler/sim/simulate.h"
 
 #include "core/base/number.h"
+#include "core/graph/fusion.h"
 
 #include <stdlib.h>
 
@@ -97,6 +98,14 @@ dt_status dt_simulator_init(const dt_graph *graph, const dt_costs *costs, dt_sim
 void dt_simulator_free(dt_simulator *simulator)
 {
     dt_arena_free(&simulator->arena);
+}
+
+bool dt_simulator_launches_kernel(const dt_simulator *simulator, uint32_t node)
+{
+    const dt_graph *graph = simulator->graph;
+    const dt_fused_part *part = dt_node_fused_part(graph, node);
+    return part ? part->kernel != DT_NONE && graph->fusion->kernels[part->kernel].first == node
+                : simulator->node_ns[node] > 0;
 }
 
 static void total_time(const dt_simulator *simulator, dt_timeline *timeline)

@@ -43,6 +43,8 @@ typedef struct dt_timeline {
 dt_status dt_simulator_init(const dt_graph *graph, const dt_costs *costs, dt_simulator *simulator,
                             dt_error *err);
 void dt_simulator_free(dt_simulator *simulator);
+/* For a node that is no collective. Of those that share a fused kernel, the first launches it. */
+bool dt_simulator_launches_kernel(const dt_simulator *simulator, uint32_t node);
 
 /* `order` is a valid order without inputs. The timeline's arrays go in `arena`. */
 dt_status dt_simulate(const dt_simulator *simulator, const uint32_t *order, dt_arena *arena,

@@ -32,6 +32,7 @@ typedef struct {
     uint32_t *member_counts;
     dt_timer *timer;
     dt_interleaving *out;
+    bool is_coarse;
 } interleaver;
 
 /* The action that adds a microbatch's gradients to the accumulators. */
@@ -114,6 +115,7 @@ typedef struct {
     dt_task *items;
     int64_t *wire_ns;
     uint32_t *instance_of;
+    dt_host_launch *launches; /* NULL unless the cuts are coarse */
 } task_arrays;
 
 static void cost_messages(const interleaver *w, const cursor *c, task_arrays to)
@@ -145,6 +147,8 @@ static void list_tasks(const interleaver *w, const cursor *c, task_arrays to)
         const dt_segment *segment = &c->segment[k];
         to.items[task] = segment->task;
         to.wire_ns[task] = segment->wire_ns;
+        if (to.launches && (!c->peer || c->is_remote))
+            to.launches[task] = segment->launch;
         to.instance_of[task] = w->out->starts[c->rank] + task;
         w->member_counts[to.instance_of[task]] += !c->peer;
         if (segment->task.awaits == DT_NONE)
@@ -165,7 +169,8 @@ static void start_rank(const interleaver *w, uint32_t r, int64_t cap_bytes, dt_a
     uint32_t count = w->out->starts[r + 1] - w->out->starts[r];
     uint32_t stream_count = 1 + stages->group_count + dt_lists_length(layout->pp_groups_of, r);
     const task_arrays to = {DT_NEW(scratch, dt_task, count), DT_NEW(scratch, int64_t, count),
-                            DT_NEW(scratch, uint32_t, count)};
+                            DT_NEW(scratch, uint32_t, count),
+                            w->is_coarse ? DT_NEW(scratch, dt_host_launch, count) : NULL};
     dt_link *links = DT_NEW(scratch, dt_link, stream_count);
     rank_state *rank = &w->ranks[r];
     rank->order = DT_NEW(scratch, uint32_t, count);
@@ -182,6 +187,7 @@ static void start_rank(const interleaver *w, uint32_t r, int64_t cap_bytes, dt_a
                                   .links = links,
                                   .slowdown_millionths = dt_outline_slowdown(w->outline),
                                   .instance_of = to.instance_of,
+                                  .launches = to.launches,
                                   .events = DT_NEW(scratch, dt_event, count)};
     if (scratch->failed)
         return;
@@ -211,6 +217,7 @@ static void start(interleaver *w, int64_t cap_bytes, dt_arena *arena)
     uint32_t total = w->out->starts[ranks];
     w->member_counts = DT_NEW(arena, uint32_t, total);
     w->out->entries = DT_NEW(arena, dt_segment_ref, total);
+    w->out->launches = w->is_coarse ? DT_NEW(arena, dt_host_launch, total) : NULL;
     for (uint32_t r = 0; r < ranks && !arena->failed; r++)
         start_rank(w, r, cap_bytes, arena);
     if (!arena->failed)
@@ -340,6 +347,9 @@ static int urgency_of(const interleaver *w, const cursor *c)
                                [DT_PHASE_WEIGHT] = 4},
     };
     int urgency = by_preference[w->policy.preference][c->action->phase];
+    /* A piece's collectives follow it at once, so that the next piece of any action hides them. */
+    if (w->is_coarse && c->issued > 0 && c->segment->lead_ns == 0)
+        return 0;
     bool feeds_idle_stream =
         urgency > 0 && c->segment->lead_ns <= w->policy.eager_ns &&
         has_ended(w, c->rank, w->ranks[c->rank].last_on_stream[c->segment->lead_stream]);
@@ -446,6 +456,8 @@ static dt_status score(const interleaver *w, dt_arena *scratch, dt_error *err)
         for (uint32_t at = 0; at < program->length; at++) {
             ends_ns[r] = dt_max(ends_ns[r], program->events[at].end_ns);
             w->out->entries[w->out->starts[r] + at] = by_task[program->order[at]];
+            if (program->launches)
+                w->out->launches[w->out->starts[r] + at] = program->launches[program->order[at]];
         }
     }
     dt_layout_add_ties(outline->layout, ends_ns);
@@ -458,6 +470,7 @@ dt_status dt_interleave(const dt_outline *outline, dt_interleave_policy policy, 
                         dt_arena *arena, dt_interleaving *out, dt_error *err)
 {
     interleaver w = {outline, policy, .out = out};
+    w.is_coarse = outline->variants[0]->is_coarse;
     start(&w, cap_bytes, arena);
     if (arena->failed)
         return DT_NO_MEMORY(err);

@@ -34,8 +34,9 @@ typedef struct {
 typedef struct {
     const dt_outline *outline;
     int64_t step_ns, peak_bytes;
-    dt_segment_ref *entries; /* in the order in which they are issued */
-    uint32_t *starts;        /* by rank, into `entries` */
+    dt_segment_ref *entries;  /* in the order in which they are issued */
+    dt_host_launch *launches; /* by entry; NULL unless the cuts are coarse */
+    uint32_t *starts;         /* by rank, into `entries` */
 } dt_interleaving;
 
 /* The outline must fit `cap_bytes`. `arena` owns the result. */

@@ -2,6 +2,8 @@
 
 #include "scheduler/overlap/bound.h"
 #include "scheduler/overlap/reorder.h"
+#include "scheduler/sim/precedence.h"
+#include "scheduler/step/coarse.h"
 
 #include <stdlib.h>
 
@@ -90,8 +92,7 @@ static int compare_keys(const void *a, const void *b)
     return first->position < second->position ? -1 : 1;
 }
 
-/* `keys` is by node. Nodes of one key keep their order. */
-static void sort_order(dt_phase_order *order, const int64_t *keys, dt_arena *scratch)
+void dt_phase_order_sort(dt_phase_order *order, const int64_t *keys, dt_arena *scratch)
 {
     keyed_node *items = DT_NEW(scratch, keyed_node, order->count);
     if (!items)
@@ -127,7 +128,7 @@ static void sink_views(const dt_simulator *simulator, dt_phase_order *order, dt_
         for (uint32_t k = 0; k < node->need_count; k++)
             keys[node->needs[k]] = dt_min(keys[node->needs[k]], keys[order->nodes[at]]);
     }
-    sort_order(order, keys, scratch);
+    dt_phase_order_sort(order, keys, scratch);
 }
 
 /* Keeps several hoisted collectives in flight, in the order in which other phases use them. */
@@ -144,7 +145,7 @@ static void put_off_waits(const dt_graph *graph, dt_phase_order *order, dt_arena
         issued += node->group != DT_NONE;
     }
     if (keys)
-        sort_order(order, keys, scratch);
+        dt_phase_order_sort(order, keys, scratch);
 }
 
 /* As with Megatron's --delay-wgrad-compute, each node of W moves down to the next wait for tokens,
@@ -162,7 +163,7 @@ static void put_off_weights(const dt_template *it, dt_phase_order *order, dt_are
             next_wait = at;
         keys[i] = is_weight ? next_wait : at;
     }
-    sort_order(order, keys, scratch);
+    dt_phase_order_sort(order, keys, scratch);
 }
 
 static dt_status schedule(const dt_simulator *simulator, const slice *cut, dt_order_style style,
@@ -187,30 +188,34 @@ static dt_status schedule(const dt_simulator *simulator, const slice *cut, dt_or
     return DT_OK;
 }
 
-static dt_status order_slice(const slice *cut, dt_phase phase, dt_order_style style, int effort,
+static dt_status order_slice(const slice *cut, dt_phase phase, dt_order_rules rules,
                              dt_simulator *simulator, dt_arena *arena, dt_phase_order *out,
                              dt_error *err)
 {
     DT_TRY(dt_simulator_init(&cut->graph, &cut->costs, simulator, err));
     *out = (dt_phase_order){
         dt_arena_copy(arena, simulator->own_order, simulator->order_length * sizeof *out->nodes),
-        simulator->order_length, 0};
+        .count = simulator->order_length};
     if (!out->nodes)
         return DT_NO_MEMORY(err);
-    if (dt_phase_computes(phase) && out->count > 0) {
-        if (style == DT_ORDER_LATE_WEIGHTS)
+    if (rules.is_coarse && out->count > 0) {
+        dt_lists needs = dt_precedence_list(simulator, true, &simulator->arena);
+        dt_coarse_order(cut->whole, phase, rules, needs, arena, &simulator->arena, out);
+        DT_TRY(schedule(simulator, cut, DT_ORDER_TRACED, 0, out, err));
+    } else if (dt_phase_computes(phase) && out->count > 0) {
+        if (rules.style == DT_ORDER_LATE_WEIGHTS)
             put_off_weights(cut->whole, out, &simulator->arena);
-        DT_TRY(schedule(simulator, cut, style, effort, out, err));
+        DT_TRY(schedule(simulator, cut, rules.style, rules.effort, out, err));
         sink_views(simulator, out, &simulator->arena);
-    } else if (dt_phase_runs_once(phase) && style != DT_ORDER_MIN_PEAK) {
+    } else if (dt_phase_runs_once(phase) && rules.style != DT_ORDER_MIN_PEAK) {
         put_off_waits(&cut->graph, out, &simulator->arena);
     }
-    return simulator->arena.failed ? DT_NO_MEMORY(err) : DT_OK;
+    return simulator->arena.failed || arena->failed ? DT_NO_MEMORY(err) : DT_OK;
 }
 
 dt_status dt_phase_order_find(const dt_template *it, dt_phase phase, bool is_fused,
-                              dt_order_style style, int effort, dt_arena *arena,
-                              dt_phase_order *out, dt_error *err)
+                              dt_order_rules rules, dt_arena *arena, dt_phase_order *out,
+                              dt_error *err)
 {
     dt_arena scratch = {0};
     dt_simulator simulator = {0};
@@ -218,7 +223,7 @@ dt_status dt_phase_order_find(const dt_template *it, dt_phase phase, bool is_fus
     cut_slice(it, phase, is_fused, &scratch, &cut);
     dt_status status = scratch.failed
                            ? DT_NO_MEMORY(err)
-                           : order_slice(&cut, phase, style, effort, &simulator, arena, out, err);
+                           : order_slice(&cut, phase, rules, &simulator, arena, out, err);
     dt_simulator_free(&simulator);
     dt_arena_free(&scratch);
     return status;

@@ -232,6 +232,7 @@ static dt_status try_least(dt_trials *trials, dt_error *err)
 {
     dt_step_search *search = trials->search;
     int64_t least_bytes = INT64_MAX;
+    trials->grain = search->is_coarse ? DT_GRAIN_COUNT - 1 : 0;
     for (uint32_t k = 0; k < 4 * search->open_count; k++) {
         dt_outline_config config = {
             &search->layouts[k / 4], same_levels(trials, k & 1 ? DT_HOIST_GATHERS : DT_HOIST_NONE),

@@ -33,10 +33,10 @@ enum { DT_MAX_LAYOUTS = 3 };
 typedef struct {
     dt_hoisting hoisting;
     dt_template templates[DT_HOIST_COUNT];
-    const dt_variant *variants[DT_HOIST_COUNT][DT_ORDER_STYLE_COUNT];
+    const dt_variant *variants[DT_GRAIN_COUNT][DT_HOIST_COUNT][DT_ORDER_STYLE_COUNT];
 } dt_stage_cache;
 
-/* Starts zeroed, but for the first six fields, which are its inputs. */
+/* Starts zeroed, but for its inputs, which come first. */
 typedef struct {
     const dt_stages *stages;
     const dt_coster *coster;
@@ -44,7 +44,9 @@ typedef struct {
     /* Each process's memory. A limit in the options outranks it; +0% there is 1F1B's peak. */
     int64_t cap_bytes;
     const dt_options *options;
-    bool is_coarse; /* each segment of compute is to be one call of a compiled function */
+    bool is_coarse;     /* each segment of compute is to be one call of a compiled function */
+    dt_host_model host; /* read only if so */
+    const dt_coster *stage_costers; /* by stage, for the templates; NULL to use `coster` */
 
     dt_stage_cache *caches;
     dt_layout layouts[DT_MAX_LAYOUTS];

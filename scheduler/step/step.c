@@ -44,7 +44,8 @@ static dt_status join_groups(dt_step *step, uint32_t r, dt_rank *rank, dt_error 
     return DT_OK;
 }
 
-static dt_status add_rank(dt_step *step, uint32_t r, const uint8_t **phases, dt_error *err)
+static dt_status add_rank(dt_step *step, uint32_t r, const uint8_t **phases,
+                          const dt_host_launch **launches, dt_error *err)
 {
     dt_job *job = &step->job;
     dt_unrolled_rank it;
@@ -56,6 +57,7 @@ static dt_status add_rank(dt_step *step, uint32_t r, const uint8_t **phases, dt_
     }
     DT_TRY(dt_job_add_graph(job, it.graph, it.costs, err));
     *phases = it.phases;
+    *launches = it.launches;
     dt_rank rank = {.graph_index = r, .order = it.order, .order_length = it.length};
     int64_t cap_bytes = step->search.cap_bytes;
     if (cap_bytes != DT_NO_CAP)
@@ -65,6 +67,18 @@ static dt_status add_rank(dt_step *step, uint32_t r, const uint8_t **phases, dt_
     DT_TRY(dt_job_copy_costs(job, it.costs, &rank, err));
     DT_TRY(join_groups(step, r, &rank, err));
     return dt_job_add_rank(job, &rank, err);
+}
+
+/* Only a late host keeps the compute stream from going straight on to the next node. */
+static int64_t wait_for_host(const dt_plan *plan, const dt_event *events)
+{
+    int64_t total_ns = 0;
+    int64_t free_ns = 0;
+    for (const uint32_t *i = plan->order; i < plan->order + plan->length; i++) {
+        total_ns += events[*i].issue_ns - free_ns;
+        free_ns = plan->graph->nodes[*i].group == DT_NONE ? events[*i].end_ns : events[*i].issue_ns;
+    }
+    return total_ns;
 }
 
 static dt_step_times break_down(const dt_job_plan *plan, uint32_t r, const uint8_t *phases)
@@ -85,7 +99,9 @@ static dt_step_times break_down(const dt_job_plan *plan, uint32_t r, const uint8
         else if (phase == DT_PHASE_COUNT) /* the rest is a wait for the last rank to end */
             it.once_ns += dt_min(stall_ns, part->plan->costs->node_ns[graph->nodes[i].awaits]);
     }
-    it.bubble_ns = plan->whole->score.step_ns - it.compute_ns - it.collectives_ns - it.once_ns;
+    it.host_ns = wait_for_host(part->plan, plan->timelines[plan->part_of[r]].events);
+    it.bubble_ns =
+        plan->whole->score.step_ns - it.host_ns - it.compute_ns - it.collectives_ns - it.once_ns;
     return it;
 }
 
@@ -105,16 +121,21 @@ dt_status dt_step_plan(dt_step *step, dt_error *err)
     DT_TRY(interleave(step, best->policy, err));
     const uint8_t **phases = DT_NEW(&step->job.arena, const uint8_t *, ranks);
     step->times = DT_NEW(&step->job.arena, dt_step_times, ranks);
-    if (!phases || !step->times)
+    step->pieces = DT_NEW(&step->job.arena, dt_piece_counts, ranks);
+    const dt_host_launch **launches = DT_NEW(&step->job.arena, const dt_host_launch *, ranks);
+    if (step->job.arena.failed)
         return DT_NO_MEMORY(err);
     step->job.keeps_costs = true;
     for (uint32_t r = 0; r < ranks; r++)
-        DT_TRY(add_rank(step, r, &phases[r], err));
-    DT_TRY(dt_blame_scheduler(dt_job_check(&step->job, NULL, &step->plan, err), err));
+        DT_TRY(add_rank(step, r, &phases[r], &launches[r], err));
+    DT_TRY(
+        dt_blame_scheduler(dt_job_check_with_hosts(&step->job, launches, &step->plan, err), err));
     /* The interleaver overestimates memory, so the simulator's peak replaces its figure. */
     best->peak_bytes = 0;
     for (uint32_t r = 0; r < ranks; r++) {
         step->times[r] = break_down(&step->plan, r, phases[r]);
+        if (step->search.is_coarse)
+            DT_TRY(dt_pieces_count(step->outline, r, &step->pieces[r], err));
         best->peak_bytes = dt_max(best->peak_bytes, dt_step_peak_bytes(step, r));
     }
     return DT_OK;

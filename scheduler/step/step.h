@@ -6,6 +6,7 @@
  * 1. hoist.h finds the all-gathers and gradient reductions that can run once a step.
  * 2. template.h makes a stage into one graph, whose nodes are divided into phases such as F, I, W.
  * 3. orders.h schedules each phase by itself, and variant.h cuts those orders into segments.
+ *    For a runtime that compiles the segments (pieces.h), coarse.h makes the orders instead.
  * 4. layout.h places the stages on ranks, and costs the messages between them.
  * 5. outline.h turns a pipeline schedule into a row of actions for each rank.
  * 6. interleave.h simulates the rows, and lets one action compute while another waits.
@@ -17,6 +18,7 @@
 #define DT_SCHEDULER_STEP_STEP_H
 
 #include "core/ranks/job_plan.h"
+#include "scheduler/step/pieces.h"
 #include "scheduler/step/search.h"
 
 /* Where a rank's time goes. These add up to the step. */
@@ -24,6 +26,7 @@ typedef struct {
     int64_t compute_ns;
     int64_t collectives_ns; /* stalls at the microbatches' collectives */
     int64_t once_ns;        /* stalls at those that run once a step */
+    int64_t host_ns;        /* waiting for the host's launches, under coarse cuts */
     int64_t bubble_ns;      /* waiting for other ranks of the pipeline */
 } dt_step_times;
 
@@ -35,7 +38,8 @@ typedef struct {
     dt_interleaving planned, listed; /* of `outline` and `reference`, for dt_step_unroll() */
     dt_job job;                      /* has a rank for each of the pipeline's */
     dt_job_plan plan;
-    dt_step_times *times; /* by rank */
+    dt_step_times *times;    /* by rank */
+    dt_piece_counts *pieces; /* likewise; zero unless the cuts are coarse */
 } dt_step;
 
 dt_status dt_step_plan(dt_step *step, dt_error *err);

@@ -76,6 +76,8 @@ static void copy(builder *b, uint32_t i, dt_template_node it)
     for (uint32_t k = 0; k < node->need_count; k++)
         (void)value_of(b, node->needs[k]);
     dt_node_name name = dt_compose_free_name(&b->composer, node->name);
+    it.is_reduction = b->hoisting->split.piece_of[i] == DT_PIECE_REDUCE;
+    it.is_gather = b->hoisting->hoisted_at[i] && !it.is_reduction;
     it.origin = i;
     it.is_traced = true;
     b->map[i] =

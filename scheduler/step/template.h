@@ -66,8 +66,9 @@ typedef struct {
     uint32_t port;     /* which tensor a message carries, or which parameter has this gradient */
     const char *name;  /* in the file of stages; NULL for plain nodes, adds and messages */
     bool moves_tokens; /* an all-to-all to or from experts */
-    bool is_traced;    /* a copy of `origin`, and not a node that was added for it */
-    uint32_t origin;   /* a node of the hoisting's joint graph */
+    bool is_gather, is_reduction; /* it is part of one that could be hoisted */
+    bool is_traced;               /* a copy of `origin`, and not a node that was added for it */
+    uint32_t origin;              /* a node of the hoisting's joint graph */
 } dt_template_node;
 
 /* Starts zeroed. The graph has the groups of all stages, and a last one for every message. */

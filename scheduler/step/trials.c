@@ -29,20 +29,23 @@ dt_status dt_trials_variant(dt_trials *trials, uint32_t stage, int level, dt_ord
     level = cache->hoisting.first_equal[level];
     dt_template *template = &cache->templates[level];
     if (!template->graph)
-        DT_TRY(dt_template_build(search->stages, stage, &cache->hoisting, level, search->coster,
-                                 template, err));
-    if (!cache->variants[level][style]) {
+        DT_TRY(dt_template_build(
+            search->stages, stage, &cache->hoisting, level,
+            search->stage_costers ? &search->stage_costers[stage] : search->coster, template, err));
+    const dt_variant **known = &cache->variants[trials->grain][level][style];
+    if (!*known) {
         dt_variant *variant = DT_NEW(&search->arena, dt_variant, 1);
         if (!variant)
             return DT_NO_MEMORY(err);
-        DT_TRY(dt_variant_build(template, style, search->options->effort, &search->arena, variant,
-                                err));
-        cache->variants[level][style] = variant;
-        trials->work +=
-            (int64_t) template->graph->node_count *
-            (!dt_order_is_searched(style) ? WORK_PER_TRACED_NODE : WORK_PER_SCHEDULED_NODE);
+        const dt_order_rules rules = {style, search->options->effort, search->is_coarse,
+                                      trials->grain};
+        DT_TRY(dt_variant_build(template, rules, &search->host, &search->arena, variant, err));
+        *known = variant;
+        trials->work += (int64_t) template->graph->node_count *
+                        (rules.is_coarse || !dt_order_is_searched(style) ? WORK_PER_TRACED_NODE
+                                                                         : WORK_PER_SCHEDULED_NODE);
     }
-    *out = cache->variants[level][style];
+    *out = *known;
     return DT_OK;
 }
 

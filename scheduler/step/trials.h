@@ -24,6 +24,7 @@ typedef struct {
     dt_step_search *search;
     uint32_t rank_count;
     int64_t work;
+    int grain;                     /* of the variants that are asked for, under coarse cuts */
     dt_trial seeds[DT_SEED_COUNT]; /* where hill climbing starts, the fastest first */
     /* These become seeds if there is work to spare. Their times are without multiplexing. */
     dt_trial deferred[DT_SEED_COUNT];

@@ -174,8 +174,11 @@ static void each_node(unroller *u, const dt_interleaving *it,
     for (uint32_t at = it->starts[u->rank]; at < it->starts[u->rank + 1]; at++) {
         const dt_step_action *action = &it->outline->actions[it->entries[at].action];
         const dt_segment *segment = &action->body->segments[it->entries[at].segment];
+        uint32_t position = u->out->length;
         for (uint32_t k = segment->first; k < segment[1].first; k++)
             visit(u, action, action->body->order.nodes[k]);
+        if (it->launches && position < u->out->length)
+            u->out->launches[u->out->order[position]] = it->launches[at];
     }
 }
 
@@ -335,6 +338,7 @@ static dt_status unroll(unroller *u, const dt_interleaving *listed, const dt_int
     size_t most = start(u);
     u->out->order = DT_NEW(arena, uint32_t, most);
     u->out->phases = DT_NEW(arena, uint8_t, most);
+    u->out->launches = planned->launches ? DT_NEW(arena, dt_host_launch, most) : NULL;
     if (u->scratch.failed || arena->failed)
         (void)DT_NO_MEMORY(&u->composer.failure);
     for (uint32_t s = 0; s < u->layout->stages->count; s++)

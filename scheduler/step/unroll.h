@@ -10,7 +10,8 @@ typedef struct {
     dt_costs *costs;
     uint32_t *order; /* without inputs */
     uint32_t length;
-    uint8_t *phases; /* by node; DT_PHASE_COUNT for those that sum tied gradients */
+    uint8_t *phases;          /* by node; DT_PHASE_COUNT for those that sum tied gradients */
+    dt_host_launch *launches; /* by node; NULL unless the cuts are coarse */
 } dt_unrolled_rank;
 
 /* The graph has its nodes as `listed` runs them, and the order is that of `planned`. Their outlines

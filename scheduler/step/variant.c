@@ -1,6 +1,7 @@
 #include "scheduler/step/variant.h"
 
 #include "scheduler/rewrite/effects.h"
+#include "scheduler/step/pieces.h"
 
 #include <string.h>
 
@@ -9,6 +10,7 @@ enum { GRAINS_PER_PHASE = 128 };
 
 typedef struct {
     const dt_template *template;
+    const dt_host_model *host;
     bool is_fused;
     dt_phase_body *bodies;
     const uint8_t *free_phases;
@@ -58,14 +60,17 @@ static dt_segment describe(const cutter *c, dt_phase phase, uint32_t i, uint32_t
     return segment;
 }
 
-static bool can_merge(const dt_segment *last, const dt_segment *next, int64_t grain_ns)
+static bool can_merge(const dt_phase_body *body, const dt_segment *last, const dt_segment *next)
 {
+    if (last->task.stream || next->task.stream || next->task.awaits != DT_NONE)
+        return false;
+    if (body->order.opens_piece)
+        return !body->order.opens_piece[next->first];
     /* A segment waits for other phases only at its start, which may be a few views early. */
     bool takes_needs = !next->needed_phases || (last->task.compute_ns == 0 && last->net_bytes >= 0);
-    return !last->task.stream && !next->task.stream && next->task.awaits == DT_NONE &&
-           takes_needs &&
+    return takes_needs &&
            (!last->task.compute_ns || !next->task.compute_ns ||
-            last->task.compute_ns + next->task.compute_ns <= grain_ns);
+            last->task.compute_ns + next->task.compute_ns <= body->compute_ns / GRAINS_PER_PHASE);
 }
 
 static void merge(dt_segment *last, const dt_segment *next)
@@ -116,22 +121,26 @@ static void cut(const cutter *c, dt_phase phase, dt_segment *segments)
         for (int other = 0; other < DT_PHASE_COUNT; other++)
             if (needs[other] > (last ? last->needs[other] : 0))
                 next.needed_phases |= (uint16_t)(1U << other);
-        if (last && can_merge(last, &next, body->compute_ns / GRAINS_PER_PHASE))
+        if (last && can_merge(body, last, &next))
             merge(last, &next);
         else
             segments[body->count++] = next;
         c->segment_of[order.nodes[at]] = body->count - 1;
     }
     look_ahead(body);
+    for (dt_segment *each = segments; order.opens_piece && each < segments + body->count; each++)
+        each->launch =
+            dt_segment_launch(it, c->host, order.nodes + each->first, each[1].first - each->first);
 }
 
-static dt_status cut_all(dt_variant *variant, bool is_fused, dt_arena *arena, dt_arena *scratch,
-                         dt_error *err)
+static dt_status cut_all(dt_variant *variant, const dt_host_model *host, bool is_fused,
+                         dt_arena *arena, dt_arena *scratch, dt_error *err)
 {
     const dt_template *it = variant->template;
     const dt_graph *graph = it->graph;
     const cutter c = {
         it,
+        host,
         is_fused,
         variant->bodies[is_fused],
         dt_template_free_phases(it, is_fused, scratch),
@@ -149,10 +158,11 @@ static dt_status cut_all(dt_variant *variant, bool is_fused, dt_arena *arena, dt
     return scratch->failed || arena->failed ? DT_NO_MEMORY(err) : DT_OK;
 }
 
-dt_status dt_variant_build(const dt_template *template, dt_order_style style, int effort,
-                           dt_arena *arena, dt_variant *out, dt_error *err)
+dt_status dt_variant_build(const dt_template *template, dt_order_rules rules,
+                           const dt_host_model *host, dt_arena *arena, dt_variant *out,
+                           dt_error *err)
 {
-    *out = (dt_variant){.template = template};
+    *out = (dt_variant){.template = template, .is_coarse = rules.is_coarse};
     const dt_graph *graph = template->graph;
     for (const dt_storage *it = graph->storages; it < graph->storages + graph->storage_count;
          it++) {
@@ -161,17 +171,17 @@ dt_status dt_variant_build(const dt_template *template, dt_order_style style, in
         out->data_bytes += role == DT_ROLE_DATA ? it->size_bytes : 0;
     }
     for (dt_phase phase = 0; phase < DT_PHASE_COUNT; phase++) {
-        DT_TRY(dt_phase_order_find(template, phase, false, style, effort, arena,
+        DT_TRY(dt_phase_order_find(template, phase, false, rules, arena,
                                    &out->bodies[false][phase].order, err));
         if (phase != DT_PHASE_WEIGHT)
             out->bodies[true][phase].order = out->bodies[false][phase].order;
     }
-    DT_TRY(dt_phase_order_find(template, DT_PHASE_INPUT, true, style, effort, arena,
+    DT_TRY(dt_phase_order_find(template, DT_PHASE_INPUT, true, rules, arena,
                                &out->bodies[true][DT_PHASE_INPUT].order, err));
     dt_arena scratch = {0};
-    dt_status status = cut_all(out, false, arena, &scratch, err);
+    dt_status status = cut_all(out, host, false, arena, &scratch, err);
     if (status == DT_OK)
-        status = cut_all(out, true, arena, &scratch, err);
+        status = cut_all(out, host, true, arena, &scratch, err);
     dt_arena_free(&scratch);
     return status;
 }

@@ -6,10 +6,17 @@
 
 #include "scheduler/step/orders.h"
 
+/* What the host spends on each call under coarse cuts. */
+typedef struct {
+    int64_t piece_ns, kernel_ns, collective_ns, wait_ns;
+    bool is_in_line; /* the host computes too, so it never runs ahead */
+} dt_host_model;
+
 /* Either one collective, or compute that may start with a wait. */
 typedef struct {
     dt_task task; /* `awaits` is a segment of this body, or of the one of `awaited_phase` */
     int64_t wire_ns;
+    dt_host_launch launch;         /* zero unless the cuts are coarse */
     int64_t peak_bytes, net_bytes; /* at most and at its end, above what was live before */
     int64_t rest_peak_bytes, rest_net_bytes; /* the same from here to the body's end */
     int64_t lead_ns;        /* compute until the next collective; INT64_MAX if there is none */
@@ -36,9 +43,11 @@ typedef struct {
     const dt_template *template;
     dt_phase_body bodies[2][DT_PHASE_COUNT]; /* first with I and W apart, then fused */
     int64_t parameter_bytes, data_bytes;     /* the data of one microbatch */
+    bool is_coarse;
 } dt_variant;
 
-dt_status dt_variant_build(const dt_template *template, dt_order_style style, int effort,
-                           dt_arena *arena, dt_variant *out, dt_error *err);
+dt_status dt_variant_build(const dt_template *template, dt_order_rules rules,
+                           const dt_host_model *host, dt_arena *arena, dt_variant *out,
+                           dt_error *err);
 
 #endif

@@ -42,6 +42,7 @@ function pipelineSection(page) {
     ["other_compute_us", "Other compute, and flops below the peak", "compute"],
     ["exposed_collectives_us", "Waiting for a microbatch's collectives", "stall"],
     ["exposed_once_us", "Waiting for the once-a-step collectives", "stall"],
+    ["host_us", "Waiting for the host", "stall"],
     ["bubble_us", "Pipeline bubbles", "peers"]].filter(([key]) => step.breakdown?.[key] >= 0);
   const comparison = listOf(step.comparison).filter(row => row.step_us > 0);
   page.whenShown.push(() => chart.show([
