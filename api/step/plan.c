@@ -3,6 +3,7 @@
 #include "api/plan_file.h"
 #include "api/run_stages.h"
 #include "api/source.h"
+#include "api/step/calibration.h"
 #include "core/graph/fusion.h"
 #include "estimator/models/frameworks.h"
 #include "scheduler/analysis/trace.h"
@@ -152,6 +153,28 @@ static dt_host_model model_host(const dt_planned_step *job)
                            (int64_t)(1000 * usual->collective_us), WAIT_NS, is_cpu};
 }
 
+static dt_status search(dt_planned_step *job, const dt_coster *coster, uint32_t width,
+                        dt_error *err)
+{
+    dt_step_search *it = &job->step.search;
+    const char *cuts = dt_options_text(&job->options, "cuts");
+    *it = (dt_step_search){&job->stages,
+                           coster,
+                           width,
+                           default_cap(job),
+                           .options = &job->options,
+                           .is_coarse = cuts && strcasecmp(cuts, "coarse") == 0,
+                           .host = model_host(job)};
+    dt_step_calibration calibration = {0};
+    dt_status status =
+        job->measurements ? dt_step_calibrate(job->measurements, it, &calibration, err) : DT_OK;
+    if (status == DT_OK)
+        status = dt_step_plan(&job->step, err);
+    it->coster = it->template_costers = it->layout_coster = NULL;
+    dt_step_calibration_free(&calibration);
+    return status;
+}
+
 static dt_status plan(const char *path, const char *microbatches, dt_planned_step *job,
                       dt_error *err)
 {
@@ -175,13 +198,7 @@ static dt_status plan(const char *path, const char *microbatches, dt_planned_ste
         settings->gpus_per_host = (int64_t)estimator.network.gpus_per_host;
     job->has_device = estimator.has_device;
     const dt_coster coster = dt_estimator_coster(&estimator);
-    job->step.search =
-        (dt_step_search){&job->stages, &coster, width, default_cap(job), .options = &job->options};
-    const char *cuts = dt_options_text(&job->options, "cuts");
-    job->step.search.is_coarse = cuts && strcasecmp(cuts, "coarse") == 0;
-    job->step.search.host = model_host(job);
-    dt_status status = dt_step_plan(&job->step, err);
-    job->step.search.coster = NULL;
+    dt_status status = search(job, &coster, width, err);
     if (status == DT_OK)
         add_notes(job);
     dt_estimator_free(&estimator);

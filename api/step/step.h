@@ -11,7 +11,7 @@
 
 /* Starts zeroed, and must not move. */
 typedef struct {
-    const char *measurements; /* an input: JSON with times that replace the model's, or NULL */
+    const char *measurements; /* an input: the JSON of calibration.h, or NULL */
     dt_options options;       /* the caller's, with the job's hardware where they name none */
     dt_stages stages;
     dt_step step;

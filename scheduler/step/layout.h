@@ -17,6 +17,10 @@ typedef struct {
     uint32_t add, reduce, copy; /* nodes of `prototypes` */
 } dt_tie_link;
 
+/* A layout's prototypes start with these: for each output of each stage but the last, an input and
+ * a message each way. */
+enum { DT_PROTOTYPES_PER_PORT = 4 };
+
 /* Starts zeroed. */
 typedef struct {
     const dt_stages *stages;
@@ -31,7 +35,7 @@ typedef struct {
     int64_t *optimizer_bytes; /* by rank */
     dt_graph *prototypes;     /* one of each node that depends on the layout, to be costed */
     dt_costs *costs;
-    uint32_t *first_prototype; /* by stage; each output has an input and a message each way */
+    uint32_t *first_prototype; /* by stage */
     dt_arena arena;
 } dt_layout;
 
@@ -63,7 +67,8 @@ dt_peer dt_layout_peer(const dt_layout *layout, uint32_t stage, dt_phase phase);
 /* The node of `prototypes` for a message: a send, or on one rank a copy. */
 static inline uint32_t dt_layout_prototype(const dt_layout *layout, dt_peer with, uint32_t port)
 {
-    return layout->first_prototype[with.boundary] + 4 * port + (with.is_forward ? 1 : 3);
+    return layout->first_prototype[with.boundary] + DT_PROTOTYPES_PER_PORT * port +
+           (with.is_forward ? 1 : 3);
 }
 
 /* Adds the time that summing tied gradients takes to each rank's end. */

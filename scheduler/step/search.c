@@ -253,7 +253,8 @@ static dt_status try_least(dt_trials *trials, dt_error *err)
 
 static dt_status add_layout(dt_step_search *search, const char *placement, dt_error *err)
 {
-    return dt_layout_build(search->stages, placement, search->width, search->coster,
+    return dt_layout_build(search->stages, placement, search->width,
+                           search->layout_coster ? search->layout_coster : search->coster,
                            &search->layouts[search->layout_count++], err);
 }
 

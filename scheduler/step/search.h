@@ -46,7 +46,8 @@ typedef struct {
     const dt_options *options;
     bool is_coarse;     /* each segment of compute is to be one call of a compiled function */
     dt_host_model host; /* read only if so */
-    const dt_coster *stage_costers; /* by stage, for the templates; NULL to use `coster` */
+    /* Unless NULL, these take the place of `coster`. The first is by stage. */
+    const dt_coster *template_costers, *layout_coster;
 
     dt_stage_cache *caches;
     dt_layout layouts[DT_MAX_LAYOUTS];

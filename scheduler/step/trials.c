@@ -29,9 +29,10 @@ dt_status dt_trials_variant(dt_trials *trials, uint32_t stage, int level, dt_ord
     level = cache->hoisting.first_equal[level];
     dt_template *template = &cache->templates[level];
     if (!template->graph)
-        DT_TRY(dt_template_build(
-            search->stages, stage, &cache->hoisting, level,
-            search->stage_costers ? &search->stage_costers[stage] : search->coster, template, err));
+        DT_TRY(dt_template_build(search->stages, stage, &cache->hoisting, level,
+                                 search->template_costers ? &search->template_costers[stage]
+                                                          : search->coster,
+                                 template, err));
     const dt_variant **known = &cache->variants[trials->grain][level][style];
     if (!*known) {
         dt_variant *variant = DT_NEW(&search->arena, dt_variant, 1);
