@@ -22,6 +22,7 @@ from .._base._values import tensors_of
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.alias.default, _aten.detach.default, _aten.view.default)
+_SPLITS = (_aten.split.Tensor, _aten.split_with_sizes.default, _aten.unbind.int)
 
 
 @dataclass
@@ -75,8 +76,9 @@ class StageGraphs:
         backward.output_node().args = (self.gradients,)
         _drop_unused(forward, self.inputs)
         tangents = {node: node.name for node in self.output_gradients if node is not None}
-        _rename(forward, names)
-        _rename(backward, tangents | {own: node.name for node, own in self.saved.items()})
+        _rename(forward, _names_of_parts(forward) | dict(names))
+        saved = {own: node.name for node, own in self.saved.items()}
+        _rename(backward, _names_of_parts(backward) | tangents | saved)
 
 
 def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -96,6 +98,12 @@ def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])
     return getattr(node.target, "is_view", False) and len(node.all_input_nodes) == 1
+
+
+def _names_of_parts(graph: Graph) -> dict[Node, str]:
+    """Each rank takes its own part of a split, which must have one name on all ranks."""
+    splits = (node for node in graph.nodes if node.target in _SPLITS and len(node.users) == 1)
+    return {next(iter(split.users)): f"{split.name}_part" for split in splits}
 
 
 def _rename(graph: Graph, names: Mapping[Node, str]) -> None:

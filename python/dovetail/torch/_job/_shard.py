@@ -7,7 +7,7 @@ as it exists. Nothing overlaps or is kept between microbatches: those are the pl
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Sharding:
     shards: dist.ProcessGroup | None = None
     replicas: tuple[dist.ProcessGroup, ...] = ()
     dim: int = 0  # the one that is split
+    mesh: Any = field(default=None, compare=False)  # what `shard` gave
 
     @staticmethod
     def over(mesh: Any, parameter: Slot) -> Sharding:
@@ -47,7 +48,8 @@ class Sharding:
         if not parameter.shape:  # it has no rows to deal out
             groups = [*groups, None]
         *replicas, shards = (group if group and group.size() > 1 else None for group in groups)
-        by_rows = Sharding(parameter.shape, parameter.dtype, shards, tuple(filter(None, replicas)))
+        copies = tuple(filter(None, replicas))
+        by_rows = Sharding(parameter.shape, parameter.dtype, shards, copies, mesh=mesh)
         if shards is None or not by_rows.is_wasteful():
             return by_rows
         # FSDP2 pads only rows, so another dimension must divide evenly.

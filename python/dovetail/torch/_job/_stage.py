@@ -18,6 +18,9 @@ from ._shard import Sharding, shard_parameter
 from ._trace import Purpose, Slot, StageCall, Trace, held_tensors, parts, slots_in, trace_stage
 from ._writer import GraphWriter
 
+# An attribute of the modules of which a train_step has left this process only its own part.
+TAKEN = "_dovetail_is_distributed"
+
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value,)
@@ -63,6 +66,11 @@ class Stage:
         }
 
     def choose_storage(self, shard: Any) -> None:
+        if any(TAKEN in vars(each) for part in self.modules().values() for each in part.modules()):
+            raise ValueError(
+                f"an earlier train_step has spread stage {self.index} over the ranks; go on with "
+                "that step, or build the model anew and load a checkpoint of it"
+            )
         for name, tensor in self.tensors().items():
             place = f"stage {self.index}, '{name}'"
             if ":" in name:
