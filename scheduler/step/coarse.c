@@ -120,7 +120,7 @@ static int64_t depth_for(dt_phase phase, dt_order_rules rules)
         return 2;
     if (rules.style == DT_ORDER_TRACED)
         return 0;
-    return (rules.style == DT_ORDER_MORE_MEMORY ? 2 : 1) * (int64_t)(1 + rules.grain);
+    return rules.style == DT_ORDER_MORE_MEMORY ? 2 + rules.grain : 1;
 }
 
 void dt_coarse_order(const dt_template *template, dt_phase phase, dt_order_rules rules,

@@ -3,17 +3,22 @@
 
 #define ALWAYS (INT64_MAX - 1)
 
-/* The step may take longer by one part in so many, if that saves memory. */
-enum { TRIM_SHARE = 2000 };
+/* A gain of less than one part in so many does not prolong a climb. */
+enum { NEGLIGIBLE_SHARE = 2000 };
 
 /* The climb's share of the budget, even in a job so large that the baselines spend all of it. */
 enum { LEAST_CLIMB_PERCENT = 35 };
+
+/* Each finer grain of coarse cuts gets this share of the budget. It has more pieces to compile, so
+ * it must shorten the step by one part in so many. */
+enum { GRAIN_PERCENT = 12, GRAIN_SHARE = 100 };
 
 typedef enum {
     WINDOW,
     PREFERENCE,
     EAGERNESS,
     SPARE,
+    STRETCH,
     SPLIT,
     STYLE,
     DELAY, /* this and the next two switch to a searched timetable */
@@ -27,8 +32,8 @@ typedef struct {
     int64_t value;
 } change;
 
-/* Every seed gets the first few, which gain most often. */
-enum { FIRST_CHANGES = 6 };
+/* Every seed gets the first few, which gain most often. The last few are for coarse cuts. */
+enum { FIRST_CHANGES = 6, COARSE_CHANGES = 3 };
 static const change changes[] = {
     {WINDOW, 3},
     {PREFERENCE, DT_FORWARDS_FIRST},
@@ -60,7 +65,15 @@ static const change changes[] = {
     {SPARE, 40},
     {SPARE, 100},
     {STYLE, DT_ORDER_TRACED},
+    {STRETCH, 2},
+    {STRETCH, 4},
+    {STRETCH, 1},
 };
+
+static size_t count_changes(const dt_trials *trials)
+{
+    return DT_COUNT(changes) - (trials->search->is_coarse ? 0 : COARSE_CHANGES);
+}
 
 /* Keeps the fastest trials in order. Two with the same step time count as one. */
 static void rank_trial(dt_trial *best, dt_trial it)
@@ -84,7 +97,7 @@ void dt_trials_defer(dt_trials *trials, dt_trial it)
 dt_status dt_trials_seed(dt_trials *trials, const dt_outline_config *config,
                          const dt_outline *outline, dt_error *err)
 {
-    static const dt_interleave_policy usual = {2, false, DT_WEIGHTS_LAST, ALWAYS, 100, false};
+    static const dt_interleave_policy usual = {2, false, DT_WEIGHTS_LAST, ALWAYS, 100, false, 1, 1};
     if (trials->search->stages->has_fences)
         return DT_OK;
     dt_trial it = {.config = *config};
@@ -110,10 +123,10 @@ static bool apply(const dt_trials *trials, size_t number, dt_trial *it)
 {
     dt_interleave_policy *policy = &it->outcome.policy;
     dt_timetable_request *request = &it->config.request;
-    if (number >= DT_COUNT(changes)) {
-        uint32_t rank = (uint32_t)(number - DT_COUNT(changes)) / 2;
+    if (number >= count_changes(trials)) {
+        uint32_t rank = (uint32_t)(number - count_changes(trials)) / 2;
         shift_levels(trials, &it->config, rank, rank + 1,
-                     (number - DT_COUNT(changes)) % 2 ? -1 : 1);
+                     (number - count_changes(trials)) % 2 ? -1 : 1);
         return true;
     }
     setting which = changes[number].setting;
@@ -134,6 +147,8 @@ static bool apply(const dt_trials *trials, size_t number, dt_trial *it)
         policy->eager_ns = value;
     else if (which == SPARE)
         policy->spare_percent = (int)value;
+    else if (which == STRETCH)
+        policy->stretch = value;
     else if (which == SPLIT)
         request->splits_all = !request->splits_all;
     else if (which == STYLE)
@@ -168,31 +183,30 @@ static dt_status climb(dt_trials *trials, dt_trial *best, size_t count, int work
         dt_trial it = *best;
         bool has_new_config = apply(trials, number, &it);
         DT_TRY(try_trial(trials, it, has_new_config, best, err));
-        if (best->outcome.step_ns < step_ns - step_ns / TRIM_SHARE)
+        if (best->outcome.step_ns < step_ns - step_ns / NEGLIGIBLE_SHARE)
             fruitless = 0;
     }
     return DT_OK;
 }
 
-/* The interleaver uses all the memory that it is offered, so see whether less does as well. */
-static dt_status trim(dt_trials *trials, dt_error *err)
+static dt_status climb_fully(dt_trials *trials, dt_trial *best, dt_error *err)
 {
-    dt_step_outcome *baselines = trials->search->baselines;
-    dt_step_outcome *best = &baselines[DT_BASELINE_MULTIPLEXED];
-    const dt_step_outcome fastest = *best;
-    int64_t most_ns = fastest.step_ns + fastest.step_ns / TRIM_SHARE;
-    for (const dt_step_outcome *it = baselines + DT_BASELINE_SEARCHED; it < best; it++)
-        most_ns = it->fits ? dt_min(most_ns, it->step_ns) : most_ns;
-    dt_interleave_policy policy = fastest.policy;
-    for (policy.spare_percent = 10; policy.spare_percent < fastest.policy.spare_percent;
-         policy.spare_percent += 30) {
-        dt_step_outcome it;
-        DT_TRY(dt_trials_interleave(trials, DT_BASELINE_MULTIPLEXED, fastest.outline, policy, &it,
-                                    err));
-        if (it.step_ns <= most_ns && it.peak_bytes < fastest.peak_bytes) {
-            *best = it;
-            break;
-        }
+    return climb(trials, best, count_changes(trials) + 2 * (size_t)trials->rank_count, 100, err);
+}
+
+/* Climbs on from `best` with each finer grain. */
+static dt_status refine(dt_trials *trials, dt_trial best, dt_error *err)
+{
+    dt_step_outcome *plan = &trials->search->baselines[DT_BASELINE_MULTIPLEXED];
+    while (++trials->grain < DT_GRAIN_COUNT) {
+        const dt_step_outcome coarser = *plan;
+        dt_trials_cap_work(trials, 100 - GRAIN_PERCENT);
+        DT_TRY(dt_trials_outline(trials, &best.config, &best.outcome.outline, err));
+        best.outcome.step_ns = INT64_MAX;
+        DT_TRY(try_trial(trials, best, false, &best, err));
+        DT_TRY(climb_fully(trials, &best, err));
+        if (plan->step_ns > coarser.step_ns - coarser.step_ns / GRAIN_SHARE)
+            *plan = coarser;
     }
     return DT_OK;
 }
@@ -208,12 +222,17 @@ dt_status dt_trials_climb(dt_trials *trials, dt_error *err)
         end++;
     for (dt_trial *seed = trials->seeds; seed < end; seed++)
         DT_TRY(climb(trials, seed, FIRST_CHANGES, seed == trials->seeds ? 100 : 85, err));
+    dt_trial fastest = {0};
     while (end > trials->seeds) {
         dt_trial *best = trials->seeds;
         for (dt_trial *seed = trials->seeds; seed < end; seed++)
             best = seed->outcome.step_ns < best->outcome.step_ns ? seed : best;
-        DT_TRY(climb(trials, best, DT_COUNT(changes) + 2 * (size_t)trials->rank_count, 100, err));
+        DT_TRY(climb_fully(trials, best, err));
+        if (!fastest.outcome.outline || best->outcome.step_ns < fastest.outcome.step_ns)
+            fastest = *best;
         *best = *--end;
     }
-    return trim(trials, err);
+    if (trials->search->is_coarse && fastest.outcome.outline)
+        DT_TRY(refine(trials, fastest, err));
+    return DT_OK;
 }

@@ -15,8 +15,17 @@ typedef struct cursor {
     bool is_remote, must_follow_whole, has_turn;
 } cursor;
 
+/* By task of one rank. */
+typedef struct {
+    dt_task *items;
+    int64_t *wire_ns;
+    uint32_t *instance_of;
+    dt_host_launch *launches; /* NULL unless the cuts are coarse */
+} task_arrays;
+
 typedef struct {
     cursor *head;
+    task_arrays tasks;
     uint32_t *order, *last_on_stream;
     int64_t cap_bytes, live_bytes;
     int64_t running_bytes; /* above those, while its latest segment computes */
@@ -110,14 +119,6 @@ static void start_cursors(const interleaver *w, cursor **table)
     }
 }
 
-/* By task of one rank. */
-typedef struct {
-    dt_task *items;
-    int64_t *wire_ns;
-    uint32_t *instance_of;
-    dt_host_launch *launches; /* NULL unless the cuts are coarse */
-} task_arrays;
-
 static void cost_messages(const interleaver *w, const cursor *c, task_arrays to)
 {
     const dt_layout *layout = w->outline->layout;
@@ -173,6 +174,7 @@ static void start_rank(const interleaver *w, uint32_t r, int64_t cap_bytes, dt_a
                             w->is_coarse ? DT_NEW(scratch, dt_host_launch, count) : NULL};
     dt_link *links = DT_NEW(scratch, dt_link, stream_count);
     rank_state *rank = &w->ranks[r];
+    rank->tasks = to;
     rank->order = DT_NEW(scratch, uint32_t, count);
     rank->last_on_stream = DT_NEW(scratch, uint32_t, stream_count);
     rank->cap_bytes =
@@ -435,6 +437,25 @@ static void take_turn(interleaver *w, uint32_t r)
             dt_timer_wake(w->timer, layout->pp_groups[*pp_group].ranks[k]);
 }
 
+static void scale_transfers(const interleaver *w, int64_t factor, int64_t divisor)
+{
+    for (uint32_t r = 0; factor != divisor && r < w->outline->layout->pipeline.rank_count; r++) {
+        const task_arrays *it = &w->ranks[r].tasks;
+        for (uint32_t task = 0; task < w->programs[r].item_count; task++) {
+            it->items[task].transfer_ns = it->items[task].transfer_ns / divisor * factor;
+            it->wire_ns[task] = it->wire_ns[task] / divisor * factor;
+        }
+    }
+}
+
+static int64_t time_under_stress(const interleaver *w)
+{
+    scale_transfers(w, w->policy.stress, 1);
+    for (uint32_t r = 0; r < w->outline->layout->pipeline.rank_count; r++)
+        w->programs[r].launches = NULL;
+    return dt_timer_run(w->timer);
+}
+
 /* Simulates the finished orders again, since a rank with a fixed order starts some tasks sooner. */
 static dt_status score(const interleaver *w, dt_arena *scratch, dt_error *err)
 {
@@ -474,8 +495,12 @@ dt_status dt_interleave(const dt_outline *outline, dt_interleave_policy policy, 
     start(&w, cap_bytes, arena);
     if (arena->failed)
         return DT_NO_MEMORY(err);
+    scale_transfers(&w, policy.stretch, 1);
     dt_timer_open(w.timer);
     for (uint32_t r; (r = dt_timer_next_idle(w.timer)) != DT_NONE;)
         take_turn(&w, r);
-    return score(&w, arena, err);
+    scale_transfers(&w, 1, policy.stretch);
+    DT_TRY(score(&w, arena, err));
+    out->stressed_ns = policy.stress > 1 ? time_under_stress(&w) : 0;
+    return DT_OK;
 }

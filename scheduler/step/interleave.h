@@ -22,10 +22,13 @@ typedef struct {
      * each goes on until it must wait for tokens. That is Megatron's fixed order of their layers.
      */
     bool takes_turns;
+    /* The order is chosen as if transfers took `stretch` times as long, which puts more work before
+     * their waits. If `stress` is above 1, the order is also timed with that factor. */
+    int64_t stretch, stress;
 } dt_interleave_policy;
 
 /* Each rank computes one action at a time, in the order of its row. */
-#define DT_IN_TURN ((dt_interleave_policy){1, true, DT_IN_ROW_ORDER, -1, 100, false})
+#define DT_IN_TURN ((dt_interleave_policy){1, true, DT_IN_ROW_ORDER, -1, 100, false, 1, 1})
 
 typedef struct {
     uint32_t action, segment;
@@ -34,6 +37,7 @@ typedef struct {
 typedef struct {
     const dt_outline *outline;
     int64_t step_ns, peak_bytes;
+    int64_t stressed_ns; /* without the host and tied gradients; 0 unless the policy asks for it */
     dt_segment_ref *entries;  /* in the order in which they are issued */
     dt_host_launch *launches; /* by entry; NULL unless the cuts are coarse */
     uint32_t *starts;         /* by rank, into `entries` */

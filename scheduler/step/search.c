@@ -295,6 +295,7 @@ static dt_status run(dt_trials *trials, dt_error *err)
         DT_TRY(try_least(trials, err));
     DT_TRY(try_megatron(trials, err));
     DT_TRY(dt_trials_climb(trials, err));
+    DT_TRY(dt_trials_settle(trials, err));
     return search->arena.failed ? DT_NO_MEMORY(err) : DT_OK;
 }
 

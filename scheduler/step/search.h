@@ -24,6 +24,7 @@ typedef struct {
     dt_interleave_policy policy;
     int64_t step_ns, peak_bytes;
     bool fits;
+    int64_t stressed_ns;
 } dt_step_outcome;
 
 #define DT_NO_CAP DT_MAX_TOTAL_BYTES

@@ -126,7 +126,8 @@ static bool is_same_policy(dt_interleave_policy a, dt_interleave_policy b)
 {
     return a.window == b.window && a.waits_for_whole == b.waits_for_whole &&
            a.preference == b.preference && a.eager_ns == b.eager_ns &&
-           a.spare_percent == b.spare_percent && a.takes_turns == b.takes_turns;
+           a.spare_percent == b.spare_percent && a.takes_turns == b.takes_turns &&
+           a.stretch == b.stretch && a.stress == b.stress;
 }
 
 dt_status dt_trials_interleave(dt_trials *trials, dt_baseline baseline, const dt_outline *outline,
@@ -148,7 +149,7 @@ dt_status dt_trials_interleave(dt_trials *trials, dt_baseline baseline, const dt
         if (!(it = DT_NEW(&search->arena, known_outcome, 1)))
             return DT_NO_MEMORY(err);
         *it = (known_outcome){{outline, policy, interleaved.step_ns, interleaved.peak_bytes,
-                               dt_trials_fit(trials, outline)},
+                               dt_trials_fit(trials, outline), interleaved.stressed_ns},
                               known->outcomes};
         known->outcomes = it;
     }

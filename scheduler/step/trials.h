@@ -61,5 +61,8 @@ dt_status dt_trials_seed(dt_trials *trials, const dt_outline_config *config,
 void dt_trials_defer(dt_trials *trials, dt_trial it);
 /* Improves the seeds for as long as there is work left. */
 dt_status dt_trials_climb(dt_trials *trials, dt_error *err);
+/* Gives up a little of the plan's speed for less memory, and under coarse cuts for safer overlap.
+ */
+dt_status dt_trials_settle(dt_trials *trials, dt_error *err);
 
 #endif
