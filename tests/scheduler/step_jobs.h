@@ -18,10 +18,11 @@ enum { TENSOR_BYTES = 4000, US = 1000 };
 typedef struct {
     int layers, product_us, gather_us, reduce_us;
     int tp_us; /* if not 0, each layer all-reduces yK as mK, and its incoming gradient as dmK */
+    bool is_frozen; /* its backward is empty */
 } stage_spec;
 
 typedef struct {
-    char text[8192];
+    char text[32768];
 } long_text;
 
 DT_PRINTF(2, 3) static inline void append(long_text *to, const char *format, ...)
@@ -132,17 +133,21 @@ static inline void write_backward(int s, stage_spec spec, const dt_label *values
 
 static inline void write_stage(int s, stage_spec spec, long_text *file)
 {
-    dt_label values[4];
+    dt_label values[20];
     ck_assert_uint_lt((size_t)spec.layers, DT_COUNT(values));
     write_forward(s, spec, values);
-    write_backward(s, spec, values);
     const char *y = values[spec.layers].text;
+    if (spec.is_frozen)
+        write_graph(numbered("b", s), &(long_text){","}, &(long_text){","});
+    else
+        write_backward(s, spec, values);
     append(file,
            "%s{'forward':'f%d','backward':'b%d','%s':['x'],'outputs':['%s'],"
-           "'output_gradients':{'%s':'dy'},'gradients':{'x':%s",
-           s ? "," : "", s, s, s ? "inputs" : "data", y, y, s ? "'dx0'" : "null");
+           "'output_gradients':{'%s':%s},'gradients':{'x':%s",
+           s ? "," : "", s, s, s ? "inputs" : "data", y, y, spec.is_frozen ? "null" : "'dy'",
+           s && !spec.is_frozen ? "'dx0'" : "null");
     for (int k = 0; k < spec.layers; k++)
-        append(file, ",'w%d':'r%d.wait'", k, k);
+        append(file, spec.is_frozen ? ",'w%d':null" : ",'w%d':'r%d.wait'", k, k);
     append(file, "}}");
 }
 
@@ -160,15 +165,9 @@ static inline dt_status estimate(void *options, const dt_graph *graph, dt_costs 
     return dt_estimate(graph, options, out, err);
 }
 
-/* `settings` has further members of the file of stages. Each rank is four processes. */
-static inline void load_job(const stage_spec *specs, int count, const char *settings, test_job *job)
+/* Each rank is four processes. */
+static inline void read_job(test_path path, test_job *job)
 {
-    long_text file = {0};
-    append(&file, "{'format':'dovetail-stages','version':1,%s,'stages':[", settings);
-    for (int s = 0; s < count; s++)
-        write_stage(s, specs[s], &file);
-    append(&file, "]}");
-    test_path path = write_json("job.json", file.text);
     *job = (test_job){0};
     dt_input *input = NULL;
     assert_ok(dt_input_open(path.text, &input, &job->err), job->err);
@@ -180,6 +179,17 @@ static inline void load_job(const stage_spec *specs, int count, const char *sett
     job->coster = (dt_coster){estimate, job->options};
     job->step.search =
         (dt_step_search){&job->stages, &job->coster, 4, DT_NO_CAP, .options = job->options};
+}
+
+/* `settings` has further members of the file of stages. */
+static inline void load_job(const stage_spec *specs, int count, const char *settings, test_job *job)
+{
+    long_text file = {0};
+    append(&file, "{'format':'dovetail-stages','version':1,%s,'stages':[", settings);
+    for (int s = 0; s < count; s++)
+        write_stage(s, specs[s], &file);
+    append(&file, "]}");
+    read_job(write_json("job.json", file.text), job);
 }
 
 static inline void free_job(test_job *job)

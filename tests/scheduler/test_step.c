@@ -1,8 +1,8 @@
-/* What every planned step must satisfy, on seeded jobs. */
+/* What every planned step must satisfy, on seeded jobs. The later ones have coarse cuts. */
 #include "core/plan/plan.h"
 #include "tests/scheduler/step_jobs.h"
 
-enum { SEEDS = 40, MOST_STAGES = 6 };
+enum { FINE_SEEDS = 40, SEEDS = 70, MOST_STAGES = 6 };
 
 /* The second rank starts after a gather and a product, and computes 12 products. Its last W hides
  * the first rank's, and then only a reduction is left. */
@@ -31,26 +31,34 @@ static int64_t plan_random_job(uint64_t seed, test_job *job)
     uint64_t state = seed;
     uint32_t ranks = 1 + random_below(&state, 3);
     int count = (int)(ranks + random_below(&state, ranks + 1));
-    stage_spec specs[MOST_STAGES];
+    bool is_coarse = seed >= FINE_SEEDS;
+    stage_spec specs[MOST_STAGES] = {0};
     int64_t products_ns = 0;
     for (int s = 0; s < count; s++) {
-        specs[s].layers = 1 + (int)random_below(&state, 3);
+        specs[s].layers = 1 + (int)random_below(&state, is_coarse && seed % 3 == 0 ? 16 : 3);
         specs[s].product_us = random_us(&state);
         specs[s].gather_us = random_us(&state);
         specs[s].reduce_us = random_us(&state);
         specs[s].tp_us = random_us(&state);
-        products_ns += (int64_t)(3 * specs[s].layers - (s == 0)) * specs[s].product_us * US;
+        specs[s].is_frozen = is_coarse && seed % 7 == 0;
+        int products = specs[s].is_frozen ? specs[s].layers : 3 * specs[s].layers - (s == 0);
+        products_ns += (int64_t)products * specs[s].product_us * US;
     }
     long_text settings = {0};
     append(&settings, "'ranks':%" PRIu32 ",'microbatches':%" PRIu32, ranks,
            1 + random_below(&state, 6));
-    if (count > 1 && random_below(&state, 2))
+    if (count > 1 && !specs->is_frozen && random_below(&state, 2))
         append(&settings, ",'tied':[['0.w0','%d.w0']]", count - 1);
     load_job(specs, count, settings.text, job);
     const char *limit = limits[random_below(&state, DT_COUNT(limits))];
     assert_ok(dt_options_set(job->options, "memory-limit", limit, &job->err), job->err);
     /* Hill climbing takes the most time, so only a few jobs get it. */
-    assert_ok(dt_options_set(job->options, "effort", seed % 4 ? "0" : "1", &job->err), job->err);
+    assert_ok(
+        dt_options_set(job->options, "effort", seed % (is_coarse ? 10 : 4) ? "0" : "1", &job->err),
+        job->err);
+    job->step.search.is_coarse = is_coarse;
+    job->step.search.host = (dt_host_model){random_us(&state) * (int64_t)US, 3 * (int64_t)US,
+                                            random_us(&state) * (int64_t)US, US, seed % 5 == 0};
     assert_ok(dt_step_plan(&job->step, &job->err), job->err);
     return products_ns;
 }
