@@ -3,6 +3,7 @@
 #ifndef DT_PROFILES_IMPORTER_H
 #define DT_PROFILES_IMPORTER_H
 
+#include "core/trace/job_trace.h"
 #include "profiles/batch.h"
 
 /* What the user says about a file. It fills in what the file leaves out. */
@@ -31,6 +32,8 @@ typedef struct {
     /* A sentence for the user that is no reason to refuse the file. May be NULL. */
     void (*warn)(void *context, const char *text);
     void *context;
+    /* If not NULL, a GPU trace adds its ranks to this, and its batch is of no use. */
+    dt_job_trace *job;
 } dt_import_request;
 
 #endif

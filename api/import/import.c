@@ -109,7 +109,7 @@ static dt_status read_file(importer *im, const dt_found_file *file, dt_profile *
         profile->kind = DT_PROFILE_NONE;
         return DT_BAD_INPUT(err, "this is the database itself");
     }
-    const dt_import_request request = {file->path, im->hints, on_progress, on_warning, im};
+    const dt_import_request request = {file->path, im->hints, on_progress, on_warning, im, NULL};
     DT_TRY(on_progress(im, 0, err));
     return dt_profile_read(&request, profile, err);
 }

@@ -19,6 +19,7 @@ typedef char *demangler(const char *name, char *room, size_t *length, int *statu
 
 static struct {
     uint8_t launch_kinds[2][MAX_CALLBACK_IDS]; /* the driver's, then the runtime's; 0 for neither */
+    const char *waits[2][MAX_CALLBACK_IDS];    /* likewise, the names of those that synchronise */
     demangler *demangle;
     pthread_mutex_t decoding; /* guards what follows */
     dt_names kernel_names;
@@ -47,19 +48,20 @@ static uint32_t number_kernel(const char *name)
 }
 
 static void log_work(dt_cupti_kind kind, uint64_t start_ns, uint64_t end_ns, uint32_t correlation,
-                     uint32_t device, uint64_t detail, bool is_within_device)
+                     uint32_t device, uint32_t stream, uint64_t detail, bool is_within_device)
 {
     if (start_ns == CUPTI_TIMESTAMP_UNKNOWN || end_ns < start_ns) {
         state.untimed++;
         return;
     }
-    const uint64_t numbers[] = {start_ns, end_ns - start_ns, correlation, device, detail, 1};
-    dt_log_add(kind, numbers, DT_COUNT(numbers) - !is_within_device, NULL);
+    const uint64_t numbers[] = {start_ns, end_ns - start_ns, correlation,         device,
+                                detail,   is_within_device,  (uint64_t)stream + 1};
+    dt_log_add(kind, numbers, DT_COUNT(numbers), NULL);
 }
 
 #define LOG_WORK(kind, it, detail, is_within_device)                                               \
-    log_work((kind), (it)->start, (it)->end, (it)->correlationId, (it)->deviceId, (detail),        \
-             (is_within_device))
+    log_work((kind), (it)->start, (it)->end, (it)->correlationId, (it)->deviceId, (it)->streamId,  \
+             (detail), (is_within_device))
 
 static void log_kernel(const CUpti_ActivityKernel10 *kernel)
 {
@@ -74,10 +76,14 @@ static void log_kernel(const CUpti_ActivityKernel10 *kernel)
 static void log_launch(const CUpti_ActivityAPI *call)
 {
     bool is_runtime = call->kind == CUPTI_ACTIVITY_KIND_RUNTIME;
-    uint8_t kind = call->cbid < MAX_CALLBACK_IDS ? state.launch_kinds[is_runtime][call->cbid] : 0;
-    if (kind && call->returnValue == 0 && call->start && call->end >= call->start)
-        DT_LOG(DT_CUPTI_LAUNCH, NULL, call->start, call->end - call->start, call->correlationId,
-               call->threadId, kind);
+    if (call->cbid >= MAX_CALLBACK_IDS || call->returnValue || !call->start ||
+        call->end < call->start)
+        return;
+    const uint8_t kind = state.launch_kinds[is_runtime][call->cbid];
+    const char *wait = state.waits[is_runtime][call->cbid];
+    if (kind || wait)
+        DT_LOG(kind ? DT_CUPTI_LAUNCH : DT_CUPTI_WAIT, wait, call->start, call->end - call->start,
+               call->correlationId, call->threadId, kind);
 }
 
 /* Later releases only add fields at the end of these records. */
@@ -154,15 +160,17 @@ static void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t *bu
     free(buffer);
 }
 
-static void classify_calls(CUpti_CallbackDomain domain, uint8_t *kinds)
+static void classify_calls(CUpti_CallbackDomain domain, uint8_t *kinds, const char **waits)
 {
     static const uint8_t in_file[] = {[DT_CALL_MEMORY] = DT_CUPTI_MOVES_MEMORY,
                                       [DT_CALL_LAUNCH] = DT_CUPTI_RUNS_KERNEL,
                                       [DT_CALL_GRAPH_LAUNCH] = DT_CUPTI_RUNS_GRAPH};
     for (uint32_t id = 1; id < MAX_CALLBACK_IDS; id++) {
         const char *name = NULL;
-        if (cuptiGetCallbackName(domain, id, &name) == CUPTI_SUCCESS && name)
-            kinds[id] = in_file[dt_call_kind_of(name)];
+        if (cuptiGetCallbackName(domain, id, &name) != CUPTI_SUCCESS || !name)
+            continue;
+        kinds[id] = in_file[dt_call_kind_of(name)];
+        waits[id] = strstr(name, "Synchronize") ? name : NULL;
     }
 }
 
@@ -171,10 +179,10 @@ static void classify_calls(CUpti_CallbackDomain domain, uint8_t *kinds)
 static void silence_other_calls(void)
 {
     for (uint32_t id = 1; id < CUPTI_DRIVER_TRACE_CBID_SIZE; id++)
-        if (!state.launch_kinds[0][id])
+        if (!state.launch_kinds[0][id] && !state.waits[0][id])
             (void)cuptiActivityEnableDriverApi(id, 0);
     for (uint32_t id = 1; id < CUPTI_RUNTIME_TRACE_CBID_SIZE; id++)
-        if (!state.launch_kinds[1][id])
+        if (!state.launch_kinds[1][id] && !state.waits[1][id])
             (void)cuptiActivityEnableRuntimeApi(id, 0);
 }
 
@@ -195,8 +203,8 @@ CUptiResult dt_activity_start(const char **call)
         CUPTI_ACTIVITY_KIND_MEMCPY2,           CUPTI_ACTIVITY_KIND_MEMSET,
         CUPTI_ACTIVITY_KIND_RUNTIME,           CUPTI_ACTIVITY_KIND_DRIVER};
     find_demangler();
-    classify_calls(CUPTI_CB_DOMAIN_DRIVER_API, state.launch_kinds[0]);
-    classify_calls(CUPTI_CB_DOMAIN_RUNTIME_API, state.launch_kinds[1]);
+    classify_calls(CUPTI_CB_DOMAIN_DRIVER_API, state.launch_kinds[0], state.waits[0]);
+    classify_calls(CUPTI_CB_DOMAIN_RUNTIME_API, state.launch_kinds[1], state.waits[1]);
     *call = "cuptiSetThreadIdType";
     CUptiResult result = cuptiSetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
     if (result != CUPTI_SUCCESS)

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { START, LENGTH, CORRELATION, PLACE, DETAIL, IS_WITHIN_DEVICE };
+enum { START, LENGTH, CORRELATION, PLACE, DETAIL, IS_WITHIN_DEVICE, STREAM };
 enum { MAX_RANKS = 1 << 24, MAX_FILE_GIB = 1024, PROGRESS_BYTES = 1 << 22 };
 
 typedef struct {
@@ -128,6 +128,10 @@ static dt_status read_work(reader *r, dt_error *err)
         work.name = r->names.items[numbers[DETAIL]].text;
         work.kind = (uint8_t)r->names.items[numbers[DETAIL]].kind;
     }
+    /* Without streams, each kind of work is taken to have its own. */
+    work.stream = dt_capture_stream(&r->capture, work.device,
+                                    numbers[STREAM] ? (int64_t)(uint32_t)numbers[STREAM]
+                                                    : -(int64_t)dt_work_communicates(&work));
     dt_capture_add_work(&r->capture, &work);
     return DT_OK;
 }
@@ -140,12 +144,27 @@ static dt_status read_launch(reader *r, dt_error *err)
     const uint64_t *numbers = r->record.numbers;
     DT_TRY(check_time(numbers[START], numbers[LENGTH], err));
     const dt_launch launch = {
-        .middle_ns = (int64_t)(numbers[START] + numbers[LENGTH] / 2),
         .correlation = (uint32_t)numbers[CORRELATION],
         .thread = number_thread(r, numbers[PLACE], false),
         .kind = kinds[numbers[DETAIL] < DT_COUNT(kinds) ? numbers[DETAIL] : 0],
     };
-    dt_capture_add_launch(&r->capture, &launch);
+    dt_capture_add_call(&r->capture, launch,
+                        (dt_mark){(int64_t)numbers[START],
+                                  (int64_t)(numbers[START] + numbers[LENGTH]), .role = DT_MARK_CALL,
+                                  .kind = launch.kind});
+    return DT_OK;
+}
+
+static dt_status read_wait(reader *r, dt_error *err)
+{
+    const uint64_t *numbers = r->record.numbers;
+    DT_TRY(check_time(numbers[START], numbers[LENGTH], err));
+    dt_mark mark = dt_mark_of_call(r->record.text);
+    mark.start_ns = (int64_t)numbers[START];
+    mark.end_ns = (int64_t)(numbers[START] + numbers[LENGTH]);
+    mark.thread = number_thread(r, numbers[PLACE], false);
+    if (mark.role == DT_MARK_SPAN)
+        dt_capture_add_mark(&r->capture, &mark);
     return DT_OK;
 }
 
@@ -164,6 +183,8 @@ static dt_status read_record(reader *r, dt_error *err)
         return read_work(r, err);
     case DT_CUPTI_LAUNCH:
         return read_launch(r, err);
+    case DT_CUPTI_WAIT:
+        return read_wait(r, err);
     case DT_CUPTI_PUSH:
     case DT_CUPTI_POP:
         DT_TRY(check_time(numbers[DT_NVTX_TIME], 0, err));
@@ -294,6 +315,7 @@ dt_status dt_cupti_read(dt_input *input, const dt_import_request *request, dt_ba
     r->process = dt_recording_blank();
     r->pairing.capture = &r->capture;
     dt_capture_init(&r->capture);
+    r->capture.is_for_job = request->job != NULL;
     (void)dt_capture_thread(&r->capture, "unmarked", strlen("unmarked"));
     dt_status status = read_records(r, input, err);
     if (status == DT_OK)

@@ -19,15 +19,16 @@ typedef enum {
     DT_CUPTI_VERSIONS,    /* of CUPTI, of the driver, of NCCL */
     DT_CUPTI_DEVICE,      /* ordinal; name */
     DT_CUPTI_NAME,        /* a kernel's name; they are numbered from 0 as they come */
-    DT_CUPTI_KERNEL,      /* start, length, correlation, device, name */
-    DT_CUPTI_COPY,        /* start, length, correlation, device, bytes, 1 if within the device */
-    DT_CUPTI_FILL,        /* start, length, correlation, device, bytes */
+    DT_CUPTI_KERNEL,      /* start, length, correlation, device, name, 0, stream+ */
+    DT_CUPTI_COPY,        /* start, length, correlation, device, bytes, 1 if within it, stream+ */
+    DT_CUPTI_FILL,        /* start, length, correlation, device, bytes, 0, stream+ */
     DT_CUPTI_LAUNCH,      /* start, length, correlation, thread, dt_cupti_launch_kind */
     DT_CUPTI_PUSH,        /* the numbers below; the NVTX range's name */
     DT_CUPTI_POP,         /* the numbers below */
     DT_CUPTI_LOST,        /* more records that were dropped, and more that never got their times */
     DT_CUPTI_TROUBLE,     /* a sentence on what the collector could not do */
     DT_CUPTI_END,
+    DT_CUPTI_WAIT, /* start, length, correlation, thread; a call such as cudaStreamSynchronize */
 } dt_cupti_kind;
 
 typedef enum {

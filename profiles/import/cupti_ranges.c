@@ -10,6 +10,7 @@ enum { MAX_OPEN_RANGES = 4096, MAX_COMMUNICATORS = 4096 };
 
 typedef struct {
     dt_range range;
+    dt_mark mark;
     uint64_t domain;
     bool is_nccl_call;
 } open_range;
@@ -75,6 +76,7 @@ void dt_nvtx_push(dt_nvtx_pairing *pairing, uint16_t thread, const dt_cupti_reco
     const char *label = record->text;
     *added = (open_range){
         .range = {.start_ns = (int64_t)record->numbers[DT_NVTX_TIME], .thread = thread},
+        .mark = dt_mark_of_label((dt_chunk){label, strlen(label)}),
         .domain = record->numbers[DT_NVTX_DOMAIN],
         .is_nccl_call = strncmp(label, "nccl", 4) == 0 && label[4] >= 'A' && label[4] <= 'Z',
     };
@@ -102,6 +104,10 @@ void dt_nvtx_pop(dt_nvtx_pairing *pairing, uint16_t thread, const dt_cupti_recor
     open_range ended = *slot;
     memmove(slot, slot + 1, (it->open.count-- - above) * sizeof *slot);
     ended.range.end_ns = (int64_t)record->numbers[DT_NVTX_TIME];
+    ended.mark.start_ns = ended.range.start_ns;
+    ended.mark.end_ns = ended.range.end_ns;
+    ended.mark.thread = thread;
+    dt_capture_add_mark(pairing->capture, &ended.mark);
     dt_traced_message message;
     if (ended.is_nccl_call && dt_nccl_calls_take(&it->calls, &pairing->capture->raw, &message)) {
         ended.range.kind = DT_RANGE_MESSAGE;

@@ -303,6 +303,7 @@ dt_status dt_kineto_read(dt_input *input, const dt_import_request *request, dt_b
     reader r = {
         .request = request, .batch = batch, .file.input = input, .recording = dt_recording_blank()};
     dt_capture_init(&r.capture);
+    r.capture.is_for_job = request->job != NULL;
     dt_kineto_events_init(&r.events, &r.capture);
     dt_status status = read_trace(&r, summary, err);
     dt_kineto_events_free(&r.events);

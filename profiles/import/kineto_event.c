@@ -89,6 +89,7 @@ struct dt_kineto_name {
     dt_text text;
     uint8_t as_range, as_call;
     bool is_copy_within_device;
+    dt_mark as_mark; /* of a call */
 };
 
 static inline bool same_word(dt_chunk text, dt_chunk word)
@@ -240,6 +241,7 @@ static const struct dt_kineto_name *look_up_name(dt_kineto_events *events)
         .as_range = (uint8_t)dt_range_kind_of(name),
         .as_call = (uint8_t)dt_call_kind_of(name),
         .is_copy_within_device = strstr(name, "DtoD") != NULL,
+        .as_mark = dt_mark_of_call(name),
     };
     return &events->names.items[number];
 }
@@ -316,13 +318,25 @@ static void add_range(const dt_kineto_events *events, const timed_event *event)
 static void add_launch(const dt_kineto_events *events, const timed_event *event)
 {
     dt_launch launch = {
-        .middle_ns = event->start_ns + dt_max(event->end_ns - event->start_ns, 0) / 2,
         .correlation = dt_kineto_count(get(events, CORRELATION)),
         .thread = thread_of(events),
         .kind = event->name.as_call,
     };
-    if (launch.correlation != DT_UNKNOWN)
-        dt_capture_add_launch(events->capture, &launch);
+    dt_mark mark = event->name.as_mark;
+    mark.start_ns = event->start_ns;
+    mark.end_ns = event->end_ns;
+    dt_capture_add_call(events->capture, launch, mark);
+}
+
+static void add_mark(const dt_kineto_events *events, const timed_event *event)
+{
+    dt_mark mark = dt_mark_of_label(dt_scan_unquote(get(events, NAME)));
+    if (mark.role == DT_MARK_NONE)
+        return;
+    mark.start_ns = event->start_ns;
+    mark.end_ns = event->end_ns;
+    mark.thread = thread_of(events);
+    dt_capture_add_mark(events->capture, &mark);
 }
 
 static void add_work(const dt_kineto_events *events, const timed_event *event)
@@ -340,6 +354,12 @@ static void add_work(const dt_kineto_events *events, const timed_event *event)
         .device = dt_capture_add_device(events->capture, 0, device),
         .kind = (uint8_t)dt_capture_kernel_kind(events->capture, event->name.text),
     };
+    if (events->capture->is_for_job) {
+        const int64_t stream = dt_kineto_count(get(events, STREAM));
+        work.stream =
+            dt_capture_stream(events->capture, work.device,
+                              stream == DT_UNKNOWN ? dt_kineto_count(get(events, THREAD)) : stream);
+    }
     if (event->meaning != KERNEL)
         work.kind = event->meaning == FILL || event->name.is_copy_within_device ? DT_WORK_MEMORY
                                                                                 : DT_WORK_TRANSFER;
@@ -384,9 +404,11 @@ static dt_status read_times(const dt_kineto_events *events, timed_event *event, 
 }
 
 /* Users' own annotations may each have another name, so those names are not kept. */
-static bool marks_collective(dt_chunk name)
+static bool marks_collective(const dt_kineto_events *events)
 {
-    return dt_marks_collective(name.bytes, name.length);
+    const dt_chunk name = dt_scan_unquote(get(events, NAME));
+    return dt_marks_collective(name.bytes, name.length) ||
+           (events->capture->is_for_job && dt_marks_host_collective(name.bytes, name.length));
 }
 
 dt_status dt_kineto_add_event(dt_kineto_events *events, dt_error *err)
@@ -398,7 +420,9 @@ dt_status dt_kineto_add_event(dt_kineto_events *events, dt_error *err)
         return DT_OK;
     events->saw_known_event = true;
     DT_TRY(read_times(events, &event, err));
-    if (event.meaning == ANNOTATION && !marks_collective(dt_scan_unquote(get(events, NAME)))) {
+    if (events->capture->is_for_job && (event.meaning == ANNOTATION || event.meaning == OPERATOR))
+        add_mark(events, &event);
+    if (event.meaning == ANNOTATION && !marks_collective(events)) {
         dt_capture_cover(events->capture, event.start_ns, event.end_ns);
         return DT_OK;
     }

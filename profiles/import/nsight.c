@@ -42,9 +42,10 @@ static void read_work(dt_export *file, const char *table, const char *detail, co
 {
     dt_capture *capture = &file->capture;
     sqlite3_stmt *rows = dt_export_query(
-        file, table, "SELECT start, [end], %s, %s, %s, %s FROM %s %s",
+        file, table, "SELECT start, [end], %s, %s, %s, %s, %s FROM %s %s",
         dt_export_column(file, table, "globalPid"), dt_export_column(file, table, "deviceId"),
-        dt_export_column(file, table, "correlationId"), detail, table, join);
+        dt_export_column(file, table, "correlationId"), detail,
+        dt_export_column(file, table, "streamId"), table, join);
     while (dt_export_row(file, rows)) {
         dt_device_work work = {
             .correlation = correlation_of(rows, 2, 4),
@@ -53,6 +54,7 @@ static void read_work(dt_export *file, const char *table, const char *detail, co
                                             dt_export_count(rows, 3)),
             .kind = DT_WORK_MEMORY,
         };
+        work.stream = dt_capture_stream(capture, work.device, dt_export_count(rows, 6));
         work.start_ns = dt_export_time(file, rows, 0);
         work.end_ns = dt_export_time(file, rows, 1);
         if (table == KERNELS) {
@@ -73,15 +75,15 @@ static void read_launches(dt_export *file, const char *table)
                         "LEFT JOIN StringIds ON StringIds.id = %s",
                         table, dt_export_column(file, table, "nameId"));
     while (dt_export_row(file, rows)) {
-        int64_t start_ns = dt_export_time(file, rows, 0);
+        dt_mark mark = dt_mark_of_call(dt_export_text(rows, 4));
+        mark.start_ns = dt_export_time(file, rows, 0);
+        mark.end_ns = dt_export_time(file, rows, 1);
         dt_launch launch = {
-            .middle_ns = start_ns + (dt_export_time(file, rows, 1) - start_ns) / 2,
             .correlation = correlation_of(rows, 2, 3),
             .thread = dt_export_thread(file, rows, 2),
             .kind = (uint8_t)dt_call_kind_of(dt_export_text(rows, 4)),
         };
-        if (launch.correlation != DT_UNKNOWN)
-            dt_capture_add_launch(&file->capture, &launch);
+        dt_capture_add_call(&file->capture, launch, mark);
     }
 }
 
@@ -206,6 +208,7 @@ dt_status dt_nsight_read(const dt_import_request *request, dt_batch *batch,
     batch->format = "nsight";
     dt_export file;
     dt_export_open(&file, request->path, err);
+    file.capture.is_for_job = request->job != NULL;
     summary->is_not_a_trace = !is_export(&file) && file.status == DT_OK;
     if (summary->is_not_a_trace)
         file.status = DT_BAD_INPUT(err, "this SQLite file is not an export of Nsight Systems");

@@ -39,6 +39,18 @@ static void add_range(dt_export *file, sqlite3_stmt *rows, dt_range_kind kind, u
     dt_capture_add_range(&file->capture, &range);
 }
 
+static void add_mark(dt_export *file, sqlite3_stmt *rows)
+{
+    const char *label = dt_export_text(rows, NAME);
+    dt_mark mark = dt_mark_of_label((dt_chunk){label, strlen(label)});
+    if (!file->capture.is_for_job || mark.role == DT_MARK_NONE)
+        return;
+    mark.start_ns = dt_export_time(file, rows, START);
+    mark.end_ns = dt_export_time(file, rows, END);
+    mark.thread = dt_export_thread(file, rows, THREAD);
+    dt_capture_add_mark(&file->capture, &mark);
+}
+
 typedef struct {
     int64_t ranks, ranks_seen;
 } communicator;
@@ -195,7 +207,9 @@ void dt_export_read_ranges(dt_export *file)
     free(r.communicators.items);
 
     rows = query_ranges(file, "NOT GLOB 'nccl[A-Z]*'");
-    for (dt_range range = {0}; dt_export_row(file, rows);)
+    for (dt_range range = {0}; dt_export_row(file, rows);) {
+        add_mark(file, rows);
         if (dt_nvtx_read_operator(&file->capture.raw, dt_export_text(rows, NAME), &range))
             add_range(file, rows, range.kind, range.detail);
+    }
 }

@@ -28,6 +28,9 @@ void dt_capture_free(dt_capture *capture)
     free(capture->launches.items);
     free(capture->work.items);
     free(capture->messages.items);
+    free(capture->marks.items);
+    for (size_t i = 0; i < capture->devices.count; i++)
+        free(capture->devices.items[i].streams.items);
     free(capture->devices.items);
     free(capture->kernel_kinds.items);
     dt_names_free(&capture->threads);
@@ -71,7 +74,7 @@ uint16_t dt_capture_add_device(dt_capture *capture, int64_t process, int64_t num
         if (capture->devices.items[i].process == process &&
             capture->devices.items[i].number == number)
             return (uint16_t)i;
-    dt_capture_device device = {process, number, dt_recording_blank()};
+    dt_capture_device device = {process, number, .recording = dt_recording_blank()};
     if (count == DT_MAX_CAPTURE_DEVICES)
         capture->exceeded_limit = "1,024 devices";
     else
@@ -196,16 +199,9 @@ static void add_recordings(dt_capture *capture, const dt_import_hints *hints, dt
         capture->work.items[i].device = recordings[capture->work.items[i].device];
 }
 
-dt_status dt_capture_finish(dt_capture *capture, const dt_import_request *request, dt_batch *batch,
-                            dt_trace_summary *summary, dt_error *err)
+static dt_status add_samples(dt_capture *capture, const dt_import_request *request, dt_batch *batch,
+                             dt_trace_summary *summary, dt_error *err)
 {
-    DT_TRY(dt_capture_status(capture, err));
-    /* A negative time could be taken for DT_UNKNOWN. */
-    if (capture->first_ns < -capture->base_ns)
-        capture->base_ns = -capture->first_ns;
-    add_recordings(capture, &request->hints, batch);
-    DT_TRY(dt_batch_status(batch, err));
-
     dt_capture_measure_overlap(capture, batch, summary);
     dt_capture_link(capture, batch, summary);
     if (!batch->failed && dt_capture_find_collectives(capture, batch)) {
@@ -218,6 +214,31 @@ dt_status dt_capture_finish(dt_capture *capture, const dt_import_request *reques
     dt_capture_add_host_work(capture, &request->hints, batch);
     DT_TRY(dt_capture_status(capture, err));
     dt_capture_emit_operators(capture, batch, summary);
+    return DT_OK;
+}
+
+static dt_status add_ranks(dt_capture *capture, const dt_import_request *request, dt_batch *batch,
+                           dt_trace_summary *summary, dt_error *err)
+{
+    dt_capture_link(capture, batch, summary);
+    DT_TRY(dt_batch_status(batch, err));
+    (void)dt_capture_find_collectives(capture, batch);
+    dt_capture_emit_collectives(capture, &request->hints, batch);
+    DT_TRY(dt_batch_status(batch, err));
+    return dt_capture_add_to_job(capture, request, batch, err);
+}
+
+dt_status dt_capture_finish(dt_capture *capture, const dt_import_request *request, dt_batch *batch,
+                            dt_trace_summary *summary, dt_error *err)
+{
+    DT_TRY(dt_capture_status(capture, err));
+    /* A negative time could be taken for DT_UNKNOWN. */
+    if (capture->first_ns < -capture->base_ns)
+        capture->base_ns = -capture->first_ns;
+    add_recordings(capture, &request->hints, batch);
+    DT_TRY(dt_batch_status(batch, err));
+
+    DT_TRY((request->job ? add_ranks : add_samples)(capture, request, batch, summary, err));
 
     if (capture->implausible_work && request->warn) {
         char text[128];

@@ -6,10 +6,14 @@
  * its launch to its operator, and put a sample for each call into a batch. nvtx.h and loose_json.h
  * help the readers to decode NVTX labels and Kineto's JSON.
  *
+ * A request may ask for a job's trace (core/trace/job_trace.h) instead of samples. Only then does
+ * the capture also keep marks and streams.
+ *
  * A large trace has millions of these records, so they are kept small. */
 #ifndef DT_PROFILES_TRACE_CAPTURE_H
 #define DT_PROFILES_TRACE_CAPTURE_H
 
+#include "core/io/input.h"
 #include "profiles/importer.h"
 
 enum { DT_MAX_CAPTURE_DEVICES = 1024, DT_MAX_CAPTURE_EVENTS = 1000 * 1000 * 1000 };
@@ -70,8 +74,26 @@ typedef struct {
     uint32_t message; /* of an NCCL kernel */
     uint16_t device;
     uint8_t kind;
-    uint8_t overlap; /* set when finishing: 255ths of it that communication and compute overlap */
+    union {
+        uint8_t stream;  /* from dt_capture_stream(), for a job's trace */
+        uint8_t overlap; /* else set when finishing: 255ths in which communication meets compute */
+    };
 } dt_device_work;
+
+typedef enum {
+    DT_MARK_NONE,
+    DT_MARK_CALL,     /* that may launch work; its `kind` is a dt_call_kind */
+    DT_MARK_SPAN,     /* its `kind` is a dt_span_kind */
+    DT_MARK_OWN_STEP, /* a user's "step 12", which counts if the profiler marked no steps */
+} dt_mark_role;
+
+/* A span of a host thread that a job's trace needs. */
+typedef struct {
+    int64_t start_ns, end_ns;
+    int64_t number; /* of a step, or a call's correlation */
+    uint16_t thread;
+    uint8_t role, kind;
+} dt_mark;
 
 /* Final only once the capture is linked, since the call that launched a kernel may decide it. */
 static inline bool dt_work_communicates(const dt_device_work *work)
@@ -95,6 +117,7 @@ typedef struct {
 typedef struct {
     int64_t process, number;
     dt_recording recording; /* with texts of the final batch; the times are set when finishing */
+    DT_VECTOR(int64_t) streams;
 } dt_capture_device;
 
 typedef struct {
@@ -105,6 +128,9 @@ typedef struct {
     DT_VECTOR(dt_device_work) work;
     DT_VECTOR(dt_traced_message) messages;
     DT_VECTOR(dt_capture_device) devices; /* at least one when finishing */
+
+    DT_VECTOR(dt_mark) marks;
+    bool is_for_job, has_excess_streams; /* a reader sets the first, from its request */
 
     int64_t base_ns;           /* from 1970 to the events' time 0 */
     int64_t first_ns, last_ns; /* of all events; the first is the greater while there are none */
@@ -123,8 +149,11 @@ void dt_capture_free(dt_capture *capture);
 
 /* What a name means. A kernel is never DT_WORK_MEMORY or DT_WORK_TRANSFER. */
 dt_range_kind dt_range_kind_of(const char *name);
-bool dt_marks_collective(const char *name, size_t length); /* as "nccl:all_reduce" does */
+bool dt_marks_collective(const char *name, size_t length);      /* as "nccl:all_reduce" does */
+bool dt_marks_host_collective(const char *name, size_t length); /* "gloo:all_reduce" */
 dt_call_kind dt_call_kind_of(const char *name);
+dt_mark dt_mark_of_label(dt_chunk label); /* these two leave out the times and the thread */
+dt_mark dt_mark_of_call(const char *name);
 dt_work_kind dt_kernel_kind_of(const char *name);
 /* The same for a name in `raw`, which is worked out only once. */
 dt_work_kind dt_capture_kernel_kind(dt_capture *capture, dt_text name);
@@ -134,6 +163,7 @@ dt_traced_message dt_message_blank(void);
 /* These return a number for the records. A failure shows in dt_capture_status(). */
 uint16_t dt_capture_thread(dt_capture *capture, const char *key, size_t length);
 uint16_t dt_capture_add_device(dt_capture *capture, int64_t process, int64_t number);
+uint8_t dt_capture_stream(dt_capture *capture, uint16_t device, int64_t id);
 uint32_t dt_capture_add_message(dt_capture *capture, const dt_traced_message *message);
 
 /* Times lie within DT_MAX_CAPTURE_NS of 0. dt_capture_cover() only widens the span of the trace.
@@ -141,6 +171,9 @@ uint32_t dt_capture_add_message(dt_capture *capture, const dt_traced_message *me
 void dt_capture_cover(dt_capture *capture, int64_t start_ns, int64_t end_ns);
 void dt_capture_add_range(dt_capture *capture, const dt_range *range);
 void dt_capture_add_launch(dt_capture *capture, const dt_launch *launch);
+void dt_capture_add_mark(dt_capture *capture, const dt_mark *mark);
+/* Adds a call as a launch, whose time it takes from `mark`, and as that mark. */
+void dt_capture_add_call(dt_capture *capture, dt_launch launch, dt_mark mark);
 void dt_capture_add_work(dt_capture *capture, const dt_device_work *work);
 dt_status dt_capture_status(const dt_capture *capture, dt_error *err);
 

@@ -21,6 +21,10 @@ void dt_capture_add_host_work(dt_capture *capture, const dt_import_hints *hints,
 /* Adds operator samples and kernel totals, and frees ranges and work as it goes. */
 void dt_capture_emit_operators(dt_capture *capture, dt_batch *batch, dt_trace_summary *summary);
 
+/* For a job's trace, this takes the place of the last two. */
+dt_status dt_capture_add_to_job(dt_capture *capture, const dt_import_request *request,
+                                dt_batch *batch, dt_error *err);
+
 /* The steps share the helpers below. By then, each work's `device` is its recording's number. */
 
 /* A large array leaps to a size that malloc() maps by itself. Below that size, each growth leaves a
