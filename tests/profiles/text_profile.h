@@ -59,7 +59,7 @@ static inline text_profile read_text_profile(const char *text, dt_import_hints h
 {
     text_profile result = {0};
     const test_path path = write_bytes("profile", text, strlen(text));
-    const dt_import_request request = {path.text, hints, NULL, keep_warning, &result};
+    const dt_import_request request = {path.text, hints, .warn = keep_warning, .context = &result};
     dt_profile profile;
     result.status = dt_profile_read(&request, &profile, &result.err);
     result.kind = profile.kind;
