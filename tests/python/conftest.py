@@ -1,7 +1,28 @@
+import gc
 import gzip
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
+
+
+def _make_pytorch_quick():
+    """PyTorch reads these when it is imported, here and in each process that a test starts."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Scalar kernels compile several times faster, and need no trial of each instruction set.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    compiler = str(Path(__file__).with_name("compiler") / "clang++")
+    trial = [compiler, "-shared", "-fopenmp", "-include", "omp.h", "-xc++", "-o", os.devnull, "-"]
+    if subprocess.run(trial, input=b"", capture_output=True).returncode == 0:
+        os.environ.setdefault("CXX", compiler)
+    # Importing and tracing make millions of objects, which each collection would visit.
+    gc.set_threshold(100_000)
+
+
+_make_pytorch_quick()
 
 
 class Exported:

@@ -106,7 +106,7 @@ def error_of(tmp_path_factory):
     """The largest error in any gradient of a schedule. All of them run in one go."""
     folder = tmp_path_factory.mktemp("runtime")
     ranks = write_jobs(folder)
-    command = [sys.executable, "-B", str(HERE / "pipeline_runtime_worker.py"), str(folder)]
+    command = [sys.executable, str(HERE / "pipeline_runtime_worker.py"), str(folder)]
     environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1] / "python")}
     with subprocess.Popen(
         command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True

@@ -65,7 +65,7 @@ FAILURES = {
 def on_ranks(tmp_path_factory):
     """A case's result on each rank. All cases run in one go."""
     folder = tmp_path_factory.mktemp("pipelining")
-    command = [sys.executable, "-B", HERE / "pipelining_worker.py", folder]
+    command = [sys.executable, HERE / "pipelining_worker.py", folder]
     environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1] / "python")}
     with subprocess.Popen(
         command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True

@@ -35,7 +35,7 @@ FAILURES = {
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune_fsdp")
     environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1] / "python")}
-    command = [sys.executable, "-B", HERE / "tune_fsdp_worker.py", folder]
+    command = [sys.executable, HERE / "tune_fsdp_worker.py", folder]
     subprocess.run(command, env=environment, check=True, timeout=600)
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
 

@@ -101,7 +101,7 @@ def test_example_script_reproduces_the_example_graph(tmp_path, load):
     path = tmp_path / "example.json.gz"
     script = ROOT / "examples" / "export_transformer.py"
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
-    subprocess.run([sys.executable, "-B", script, path], env=environment, check=True)
+    subprocess.run([sys.executable, script, path], env=environment, check=True)
     graph = load(path)
 
     def count(collective, group):
