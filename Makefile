@@ -142,7 +142,11 @@ uninstall:
 python = $(call quote,$(PYTHON)) -B
 need_module = $(python) -c 'import $(1)' 2>/dev/null || \
 	$(call fail,$(PYTHON) has no $(1): pip install -r scripts/requirements-$(2).txt)
-pytest = DOVETAIL=$(call quote,$(abspath $(1))/dovetail) $(python) -m pytest
+# A file's tests stay together, since many share a fixture that takes long.
+in_parallel = $$($(python) -c 'import xdist' 2>/dev/null && \
+	echo --numprocesses=auto --maxprocesses=4 --dist=loadfile)
+pytest = DOVETAIL=$(call quote,$(abspath $(1))/dovetail) $(call quote,$(PYTHON)) -m pytest \
+	$(in_parallel)
 
 $(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(SUPPORT_OBJECTS) $(BUILD)/libdovetail.a
 	@mkdir -p $(@D)
@@ -156,11 +160,12 @@ test: all test-c
 	$(call pytest,$(BUILD)) tests
 
 # A sanitizer exits with 1 by default, which a test would take for a refusal of bad input.
-sanitize: export ASAN_OPTIONS := exitcode=99:detect_stack_use_after_return=1
+sanitize: export ASAN_OPTIONS := exitcode=99:detect_stack_use_after_return=1:handle_sigill=1
 sanitize: export UBSAN_OPTIONS := exitcode=99:print_stacktrace=1
 sanitize:
 	@$(call need_module,pytest,test)
-	$(MAKE) BUILD=$(BUILD)/sanitize CFLAGS='$(SANITIZE_CFLAGS)' $(BUILD)/sanitize/dovetail test-c
+	$(MAKE) BUILD=$(BUILD)/sanitize CFLAGS='$(SANITIZE_CFLAGS) $(MORE_SANITIZE_CFLAGS)' \
+		$(BUILD)/sanitize/dovetail test-c
 	$(call pytest,$(BUILD)/sanitize) -m 'not slow' tests/cli
 
 bench: export DOVETAIL_DB := none
@@ -207,7 +212,8 @@ lint-python:
 	$(python) -m mypy
 
 lint-shell:
-	shellcheck -x .ci/run scripts/check-wheel scripts/demo scripts/test
+	shellcheck -x .ci/run scripts/check-wheel scripts/demo scripts/test \
+		tests/python/compiler/clang++
 
 $(TIDY_RUNS): tidy/%:
 	$(CLANG_TIDY) --quiet $* -- $(DT_CFLAGS) $(CPPFLAGS) -fno-caret-diagnostics

@@ -48,8 +48,25 @@ want_test_tools() {
     want openmpi-bin command -v mpirun
 }
 
+# Whether a Python can make an environment in which Inductor can compile.
+is_complete_python() {
+    "$1" -c 'import ensurepip, os, sys, sysconfig, venv
+header = os.path.join(sysconfig.get_path("include"), "Python.h")
+sys.exit(sys.version_info < (3, 10) or not os.path.exists(header))' 2>/dev/null
+}
+
+# The system's Python is built with profile-guided optimization. One from pyenv, say, usually is
+# not, and takes 40% longer.
+base_python() {
+    if [ -z "${PYTHON-}" ] && is_complete_python /usr/bin/python3; then
+        echo /usr/bin/python3
+    else
+        echo "${PYTHON:-python3}"
+    fi
+}
+
 want_venv() {
-    want python3-venv "${PYTHON:-python3}" -c 'import ensurepip, venv'
+    want python3-venv "$(base_python)" -c 'import ensurepip, venv'
 }
 
 as_root() {
@@ -71,18 +88,27 @@ install_missing() {
     missing=
 }
 
+# install_packages FOLDER ARGUMENT...: uv takes a fraction of pip's time, but reads none of pip's
+# settings, such as a mirror.
+install_packages() {
+    interpreter=$1/bin/python
+    shift
+    command -v uv >/dev/null && uv pip install --quiet --python "$interpreter" "$@" && return
+    "$interpreter" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
 # make_venv FOLDER SET...: installs scripts/requirements-SET.txt for each set.
 make_venv() {
     venv=$1
     shift
     if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
-        "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
-            die "${PYTHON:-python3} is not Python 3.10 or newer; set PYTHON to one that is"
-        "${PYTHON:-python3}" -m venv --clear "$venv"
+        base=$(base_python)
+        "$base" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+            die "$base is not Python 3.10 or newer; set PYTHON to one that is"
+        "$base" -m venv --clear "$venv"
     fi
     for set in "$@"; do
         echo "Making sure that $venv has $(paste -s -d ' ' "scripts/requirements-$set.txt")"
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-            -r "scripts/requirements-$set.txt"
+        install_packages "$venv" -r "scripts/requirements-$set.txt"
     done
 }

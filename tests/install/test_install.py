@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -143,7 +144,10 @@ def test_everyone_can_read_the_files_whatever_the_umask(prefix):
 
 def test_destdir_stages_the_files_and_is_not_recorded(tmp_path):
     stage, prefix = tmp_path / "staging area", tmp_path / "final"
-    run(*make("install", DESTDIR=stage, PREFIX=prefix, LIBDIR=prefix / "lib64"))
+    # Another LIBDIR links the command again, which must not happen to the one that tests are using.
+    build = tmp_path / "build"
+    shutil.copytree(BUILD / "obj", build / "obj")
+    run(*make("install", BUILD=build, DESTDIR=stage, PREFIX=prefix, LIBDIR=prefix / "lib64"))
     staged = Path(f"{stage}{prefix}")
 
     assert not prefix.exists()
