@@ -63,7 +63,7 @@ def test_the_source_names_pages_that_exist():
     named = [
         (str(file.relative_to(ROOT)), link)
         for file in [ROOT / "Makefile", ROOT / "pyproject.toml", *files]
-        if file.is_file() and file.suffix not in (".pyc", ".so")
+        if "__pycache__" not in file.parts and file.is_file() and file.suffix != ".so"
         for link in PAGE_PATH.findall(file.read_text(errors="replace"))
     ]
     assert named
