@@ -11,7 +11,7 @@ enum { LEAST_CLIMB_PERCENT = 35 };
 
 /* Each finer grain of coarse cuts gets this share of the budget. It has more pieces to compile, so
  * it must shorten the step by one part in so many. */
-enum { GRAIN_PERCENT = 12, GRAIN_SHARE = 100 };
+enum { GRAIN_PERCENT = 12, GRAIN_SHARE = 50 };
 
 typedef enum {
     WINDOW,

@@ -4,6 +4,7 @@
 enum {
     WORK_PER_EFFORT = 28 * 1000 * 1000,
     MIN_INTERLEAVE_WORK = 50000,
+    WORK_PER_COARSE_SEGMENT = 3,
     WORK_PER_UNROLLED_NODE = 8,
     WORK_PER_TRACED_NODE = 10,
     WORK_PER_SCHEDULED_NODE = 60,
@@ -145,7 +146,9 @@ dt_status dt_trials_interleave(dt_trials *trials, dt_baseline baseline, const dt
         dt_arena_reset(&trials->scratch);
         DT_TRY(dt_interleave(outline, policy, dt_max(search->cap_bytes, dt_outline_peak(outline)),
                              &trials->scratch, &interleaved, err));
-        trials->work += dt_max(interleaved.starts[trials->rank_count], MIN_INTERLEAVE_WORK);
+        int64_t segments = interleaved.starts[trials->rank_count];
+        trials->work += dt_max(segments * (search->is_coarse ? WORK_PER_COARSE_SEGMENT : 1),
+                               MIN_INTERLEAVE_WORK);
         if (!(it = DT_NEW(&search->arena, known_outcome, 1)))
             return DT_NO_MEMORY(err);
         *it = (known_outcome){{outline, policy, interleaved.step_ns, interleaved.peak_bytes,

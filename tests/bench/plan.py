@@ -36,6 +36,9 @@ GIB = 2**30
 
 # The jobs that are judged, each with the least speed of its plan over the best named schedule.
 JUDGED = {"llama": 1.05, "llama_x2": 1.0, "moe": 1.05, "moe_x2": 1.05}
+# With coarse cuts: the most that the step may be of the usual plan's, and the most distinct pieces.
+COARSE, COARSE_JOBS = ("--cuts", "coarse"), ("moe_x2", "llama_x2", "llama_tp_x2")
+COARSE_STEP_TARGET, DISTINCT_TARGET = 1.03, 100
 VARIANTS = (
     ("llama_tp", ()),
     ("llama_tp_x2", ()),
@@ -128,7 +131,8 @@ class Bench:
         run = run_json(self.dovetail, "plan", path, *flags, "-o", output)
         case = Case(job, flags, run.report, run.cpu_s)
         self.check_plan(case, json.loads(output.read_text()))
-        self.check_baseline(case, json.loads(path.read_text())["stages"])
+        if flags != COARSE:  # those cuts group the gathers of even an unscheduled stage
+            self.check_baseline(case, json.loads(path.read_text())["stages"])
         ratio = case.report["model_flops"] / flops_by_hand(job, case.report["microbatches"])
         case.expect(abs(ratio - 1) < 0.01, f"its model flops are {ratio:.3f} of a count by hand")
         return case
@@ -206,6 +210,20 @@ def print_tables(cases: list[Case]) -> None:
         print(f"{case.label:<32}", *(f"{figure:>10.3f}" for figure in figures))
 
 
+def judge_coarse(verdict: Verdict, cases: list[Case]) -> None:
+    fine_us = {case.job: case.report["step_us"] for case in cases if not case.flags}
+    print("\nCoarse cuts; the pieces are those of the rank that has most")
+    print(f"{'':<32}", *(f"{head:>10}" for head in ("over fine", "pieces", "distinct", "host, ms")))
+    for case in (case for case in cases if case.flags == COARSE):
+        ratio, ranks = case.report["step_us"] / fine_us[case.job], case.report["ranks"]
+        calls, distinct = (max(it[key] for it in ranks) for key in ("pieces", "distinct_pieces"))
+        host_ms = case.report["breakdown"]["host_us"] / 1000
+        print(f"{case.label:<32} {ratio:>10.3f} {calls:>10} {distinct:>10} {host_ms:>10.1f}")
+        verdict.at_most(f"{case.label}: step over fine", ratio, COARSE_STEP_TARGET, "simulated")
+        verdict.at_most(f"{case.label}: distinct pieces", distinct, DISTINCT_TARGET, "simulated")
+        verdict.at_most(f"{case.label}: CPU seconds", case.cpu_s, CPU_TARGET_S, "measured")
+
+
 def judge(verdict: Verdict, cases: list[Case]) -> None:
     for case in cases[: len(JUDGED)]:
         for key, target in (("1f1b", OVER_1F1B_TARGET), ("named_once", JUDGED[case.job])):
@@ -233,8 +251,11 @@ def main() -> int:
         bench = Bench(arguments.dovetail, jobs, Path(scratch), importlib.import_module("stage"))
         cases = [bench.run(job) for job in JUDGED]
         cases += [bench.run(*variant) for variant in VARIANTS if not arguments.quick]
+        planned = {case.job for case in cases}
+        cases += [bench.run(job, COARSE) for job in COARSE_JOBS if job in planned]
     print_tables(cases)
     verdict = Verdict()
+    judge_coarse(verdict, cases)
     judge(verdict, cases)
     return verdict.conclude()
 

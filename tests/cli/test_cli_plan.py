@@ -11,6 +11,7 @@ from plan_support import run_plan, steps, write_job, write_stage
 
 GIVEN = ["--costs", "given"]
 QUICK = [*GIVEN, "--effort", "0"]
+COARSE = ["--cuts", "coarse"]
 
 
 def costs(**times_us):
@@ -18,10 +19,14 @@ def costs(**times_us):
 
 
 def plan(*flags):
-    """Whatever is planned, `check` finds the same step in the file."""
+    """Whatever is planned, `check` finds the same step in the file, but for the host's time."""
     result = report("plan", "job.json", "-o", "plan.json", *flags)
     checked = report("check", "plan.json")
-    assert checked["step_us"] == result["step_us"] == steps(result)["multiplexed"]
+    assert result["step_us"] == steps(result)["multiplexed"]
+    if "coarse" in flags:
+        assert checked["step_us"] < result["step_us"]
+    else:
+        assert checked["step_us"] == result["step_us"]
     assert result["comparison"][-1]["peak_bytes"] == result["peak_bytes"]
     assert load("plan.json")["step"] == result
     assert sum(result["breakdown"].values()) == result["step_us"]
@@ -131,11 +136,12 @@ def write_random_job(rng):
     return settings
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_jobs_fit_any_cap_from_the_least_and_beat_their_baselines(seed):
     rng = random.Random(seed)
     settings = write_random_job(rng)
     flags = rng.choice([[], ["--links", "shared"], ["--effort", "0"]])
+    flags += COARSE if seed >= 24 else []
     least = least_cap(*flags)
     for cap in (least, least + rng.randrange(60000)):
         result = plan(*flags, "--memory-limit", str(cap))
@@ -277,13 +283,31 @@ def test_only_compare_prints_the_baselines():
     assert any(line.startswith("1F1B, unscheduled stages 1f1b 1.630 ms 0.") for line in lines)
 
 
-def test_a_stage_with_a_fence_is_planned_but_not_multiplexed():
+def test_coarse_cuts_report_their_pieces_and_the_host():
+    """One piece zeroes the gradient, and each microbatch calls every other once."""
+    write_job([write_stage(0, cost=costs(product=1000))], microbatches=5)
+    result = plan(*GIVEN, *COARSE)
+    calls, distinct = (result["ranks"][0][key] for key in ("pieces", "distinct_pieces"))
+    assert 3 <= distinct <= 4
+    assert calls == 1 + 5 * (distinct - 1)
+    assert result["step_us"] == 10000 + result["breakdown"]["host_us"] > 10000
+    printed = table("plan", "job.json", *GIVEN, *COARSE)
+    assert re.search(rf"pieces distinct\n.* {calls} +{distinct}\n", printed)
+    fine = plan(*GIVEN, "--cuts", "fine")
+    assert fine == plan(*GIVEN)
+    assert "pieces" not in fine["ranks"][0]
+    assert "host_us" not in fine["breakdown"]
+    assert "expected fine or coarse" in run("plan", "job.json", "--cuts", "few").stderr
+
+
+@pytest.mark.parametrize("flags", [[], COARSE])
+def test_a_stage_with_a_fence_is_planned_but_not_multiplexed(flags):
     stages = [write_stage(s, 2, cost=costs(product=10, mix=10), mixes=True) for s in range(2)]
     forward = load("f1.json")
     forward["nodes"].insert(7, {"name": "barrier", "op": "c10d.barrier.default"})
     write("f1.json", forward)
     write_job(stages, microbatches=4)
-    result = plan(*GIVEN)
+    result = plan(*GIVEN, *flags)
     assert result["step_us"] == steps(result)["searched"]
     assert any("nothing is multiplexed" in note for note in result["notes"])
 

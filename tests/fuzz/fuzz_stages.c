@@ -26,14 +26,14 @@ static void unroll_each_rank(dt_stages *stages)
     dt_step_free(&step);
 }
 
-static void plan_step(const dt_stages *stages)
+static void plan_step(const dt_stages *stages, bool is_coarse)
 {
     dt_error err;
     dt_options options = {.effort = 0};
     const dt_coster coster = {estimate, &options};
     int64_t cap_bytes = stages->settings.memory_bytes;
-    dt_step step = {
-        .search = {stages, &coster, 1, cap_bytes < 0 ? DT_NO_CAP : cap_bytes, .options = &options}};
+    dt_step step = {.search = {stages, &coster, 1, cap_bytes < 0 ? DT_NO_CAP : cap_bytes,
+                               .options = &options, .is_coarse = is_coarse}};
     (void)fuzz_accepted(dt_step_plan(&step, &err), &err);
     dt_step_free(&step);
 }
@@ -51,7 +51,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                       &err) &&
         (uint64_t)stages.count * stages.pipeline->microbatch_count <= MOST_STAGE_RUNS) {
         unroll_each_rank(&stages);
-        plan_step(&stages);
+        plan_step(&stages, size % 2);
     }
     dt_input_close(input);
     dt_stages_free(&stages);

@@ -84,6 +84,10 @@ def test_a_step_with_too_little_memory_to_keep_everything_gathered(dense):
     assert any(re.fullmatch(r"\d[FBIW]\d", action) for action in planned.collectives("all_gather"))
 
 
+def test_a_step_with_coarse_cuts(dense):
+    dense.check(Planned(dense, cuts="coarse", memory_limit="-10%").outputs)
+
+
 def test_experts_whose_exchanges_hide_behind_other_microbatches(tmp_path):
     sizes = replace(SIZES, layers=2, experts=4, experts_per_token=2)
     batches, loss = token_batches(2, MICROBATCHES), job_models.cross_entropy
