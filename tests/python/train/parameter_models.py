@@ -1,4 +1,4 @@
-"""Tiny models in float64, each with a kind of parameter that is easy to get wrong."""
+"""Tiny models, each with a kind of parameter that is easy to get wrong."""
 
 import torch
 import torch.nn.functional as F
@@ -110,6 +110,19 @@ class Experts(nn.Module):
         own = DTensor.from_local(own, mesh, [Shard(0)]) if as_dtensor else own
         self.experts = nn.Parameter(own)
         return self
+
+
+class GatheringExperts(Experts):
+    """Every expert sees every token, and their answers are summed."""
+
+    def forward(self, x):
+        x = self.before(x)
+        if self.group:
+            x = collectives.all_gather_tensor_autograd(x, 0, self.group)
+        x = (x[:, None] @ (self.experts * self.scales)).tanh().sum(1)
+        if self.group:
+            x = collectives.reduce_scatter_tensor_autograd(x, "sum", 0, self.group)
+        return self.after(x)
 
 
 def tied_stages():

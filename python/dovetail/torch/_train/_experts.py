@@ -20,7 +20,7 @@ _KINDS = ("all_to_all", "all_gather", "reduce_scatter", "all_reduce")
 
 
 class Traffic:
-    """The collectives of a stage's forward among one set of ranks."""
+    """The collectives by which a stage's forward moves activations among one set of ranks."""
 
     def __init__(self, stage: Stage, group: dist.ProcessGroup, kinds: dict[Node, str]) -> None:
         self.group, self.kinds = group, set(kinds.values())
@@ -30,7 +30,11 @@ class Traffic:
     @staticmethod
     def of(stage: Stage) -> list[Traffic]:
         groups, kinds = {}, defaultdict[tuple[int, ...], dict[Node, str]](dict)
+        of_tokens = set(stage.graphs.inputs[len(stage.identities) :])
         for node in stage.graphs.forward.graph.nodes:
+            if of_tokens.isdisjoint(node.all_input_nodes):  # such as the gather of a weight
+                continue
+            of_tokens.add(node)
             if getattr(node.target, "namespace", "").startswith("_c10d_functional"):
                 for kind in (kind for kind in _KINDS if kind in node.target.name()):
                     group = group_of(node)

@@ -98,6 +98,7 @@ class _Given:
     slot: Slot
     sharding: Sharding
     is_parameter: bool
+    is_saved: bool  # in a state_dict
     data: list[Axis]  # from `shard`
     own: list[Axis]  # of the DTensor that it is
     experts: list[Axis] = field(default_factory=list)
@@ -108,6 +109,7 @@ class Layouts:
 
     def __init__(self, job: Job, world: World) -> None:
         self._world = world
+        self.doubts: dict[str, str] = {}  # the first warning of each kind
         self._meshes: dict[tuple[tuple[int, ...], ...], DeviceMesh] = {}
         self._given: dict[int, _Given] = {}
         for stage in job.stages:
@@ -117,10 +119,15 @@ class Layouts:
             if "all_to_all" in each.kinds:
                 self._mark_experts(stage, each)
         dense = [g for g in self._given.values() if g.is_parameter and not g.experts]
-        self._data = max((g.data for g in dense), key=_size, default=[])
-        split = (g.own for g in dense if g.own and self._are_crossed([*self._data, *g.own]))
-        self._tensor = max(split, key=_size, default=[])
+        self._data = _largest(g.data for g in dense)
+        self._tensor = _largest(g.own for g in dense if self._are_crossed([*self._data, *g.own]))
         self.by_hand = self._find_split_by_hand(each for _, each in traffic)
+        if self.by_hand:
+            self.doubts["by hand"] = (
+                f"the stages sum their results over {_name(self.by_hand)}, where the parameters "
+                "are no DTensors, so nothing tells slices from copies: clip_grad_norm_ refuses, "
+                "and torch.distributed.checkpoint keeps only one rank's. Make the slices DTensors"
+            )
         self._same_data = [*self._tensor, *self.by_hand]
         for stage, each in traffic:
             if "reduce_scatter" in each.kinds and self._mixes_data(Axis.over(each.group, "")):
@@ -128,6 +135,8 @@ class Layouts:
         self.by_identity = {key: self._lay_out(given) for key, given in self._given.items()}
 
     def _read(self, stage: Stage) -> None:
+        parts = stage.modules().values()
+        saved = {id(each) for part in parts for each in part.state_dict(keep_vars=True).values()}
         for name, tensor in stage.tensors().items():
             place, slot = f"stage {stage.index}, '{name}'", Slot.of(tensor)
             sharding = stage.shardings.get(name) or Sharding(slot.shape, slot.dtype)
@@ -142,7 +151,8 @@ class Layouts:
                     f"{place} is a DTensor over {_name(own)}, so shard must give it other ranks "
                     f"or None, not {_name(data)}"
                 )
-            given = _Given(place, slot, sharding, isinstance(tensor, nn.Parameter), data, own)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            given = _Given(place, slot, sharding, is_parameter, id(tensor) in saved, data, own)
             first = self._given.setdefault(stage.identities[name], given)
             if first.data != data:
                 raise ValueError(
@@ -164,6 +174,13 @@ class Layouts:
             given = self._given[stage.identities[name]]
             if self._are_crossed([*given.data, *given.experts, axis]):
                 given.experts.append(axis)
+            elif len(given.slot.shape) > 1 and not self._are_crossed([*given.data, axis]):
+                self.doubts.setdefault(
+                    "shared",
+                    f"{given.place} serves the tokens of {_name([axis])}, as an expert's weight "
+                    "does, but shard makes it one tensor for them all. If each has experts of its "
+                    "own, give as their shard the ranks that hold the same ones, or None",
+                )
 
     def _find_split_by_hand(self, traffic: Iterable[Traffic]) -> list[Axis]:
         """Tensor parallelism without DTensors shows only in the sums of its partial results."""
@@ -199,7 +216,8 @@ class Layouts:
     def _lay_out_buffer(self, given: _Given, experts: list[Axis], shape: tuple[int, ...]) -> Layout:
         """It stays as it is, unless it is an expert's, which a checkpoint must keep for each."""
         weights = (g for g in self._given.values() if g.is_parameter)
-        if experts and not given.own and any(g.experts == experts for g in weights):
+        is_own = experts and any(g.experts == experts for g in weights)
+        if is_own and given.is_saved and not given.own:
             return Layout(given.sharding, tuple(experts), shape, self._mesh(experts), 1)
         return Layout(given.sharding, (), given.slot.shape, None, 1)
 
@@ -261,6 +279,10 @@ class Layouts:
 
 def _size(axes: Iterable[Axis]) -> int:
     return math.prod(len(axis.ranks) for axis in axes)
+
+
+def _largest(meshes: Iterable[list[Axis]]) -> list[Axis]:
+    return max(meshes, key=lambda axes: (_size(axes), len(axes)), default=[])
 
 
 def _name(axes: Sequence[Axis]) -> str:

@@ -62,6 +62,8 @@ class Parameters:
         parameters = [held for held in by_identity.values() if held.is_parameter]
         self._faulty = [held for held in parameters if held.layout.fault]
         self._refuse_faults()
+        for doubt in layouts.doubts.values() if world.rank == 0 else ():
+            warnings.warn(doubt, stacklevel=4)
         self._own = [held for held in parameters if any(map(world.holds, held.stages))]
         is_double = any(held.tensor.dtype.to_real() == torch.float64 for held in parameters)
         self._norm_type = torch.float64 if is_double else torch.float32
@@ -71,13 +73,6 @@ class Parameters:
         self._shard()
         self._are_copies_equal = False
         self._checks_copies = any(held.layout.assumed for held in parameters)
-        if self._is_split_by_hand and world.rank == 0:
-            warnings.warn(
-                "the stages sum their results over ranks on which the parameters are no DTensors, "
-                "so nothing tells slices from copies there: torch.distributed.checkpoint would "
-                "keep only one rank's, and clip_grad_norm_ refuses. Make the slices DTensors",
-                stacklevel=4,
-            )
 
     def _refuse_faults(self) -> None:
         for held in self._faulty:
@@ -86,8 +81,8 @@ class Parameters:
 
     def _shard(self) -> None:
         own = [part for stage in self._stages for part in stage.modules().values()]
-        if self._world.size > 1:
-            for module in (module for part in own for module in part.modules()):
+        for module in (module for part in own for module in part.modules()):
+            if self._world.size > 1 and list(module.parameters(recurse=False)):
                 setattr(module, TAKEN, True)
         conversions = {
             id(held.tensor): held.layout.distribute

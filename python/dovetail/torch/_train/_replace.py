@@ -42,16 +42,16 @@ def replace_tensors(
     owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
     lists: dict[int, list[tuple[list[Tensor], int]]] = defaultdict(list)
     for holder in {id(each): each for each in found}.values():
-        fields = vars(holder)
-        for name, tensor in (fields.get("_parameters", {}) | fields.get("_buffers", {})).items():
-            owners[id(tensor)].append((holder, name))
-        for group in fields.get("param_groups", ()):
+        fields = vars(holder)  # one whose constructor raised lacks some
+        for kind in ("_parameters", "_buffers"):
+            for name, tensor in fields.get(kind, {}).items():
+                owners[id(tensor)].append((holder, name))
+        for group in () if isinstance(holder, nn.Module) else fields.get("param_groups", ()):
             for position, tensor in enumerate(group["params"]):
+                # State of the old shape is of no use, so its optimizer is left to raise.
                 if id(tensor) in conversions and not fields.get("state", {}).get(tensor):
                     lists[id(tensor)].append((group["params"], position))
     for key, convert in conversions.items():
-        if not owners[key]:  # a plain attribute, which no checkpoint holds
-            continue
         new = _converted(getattr(*owners[key][0]), convert)
         for module, name in owners[key]:
             setattr(module, name, new)
