@@ -123,6 +123,7 @@ def partition(joint: GraphModule) -> StageGraphs:
     _inline_numbers(joint)
     _drop_copies(joint.graph)
     placeholders = joint.graph.find_nodes(op="placeholder")
+    _drop_unused(joint.graph, set(placeholders))  # the partitioner fails on an unused dropout
     tangents = {n.meta["desc"].output: n.name for n in placeholders if n.meta["desc"].is_tangent()}
     roles = pytree.tree_leaves(joint.graph.output_node().meta["desc"])
     roles = [role for role in roles if isinstance(role, (InputMutationAOTOutput, PlainAOTOutput))]

@@ -1,4 +1,4 @@
-"""Writes the job that `dovetail plan` reads, from a list of stage modules."""
+"""Writes the job that `dovetail plan` reads, from stage modules or a whole model."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,12 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ..._graph_file import Record
 from .._export._graph import DEFAULT_UNKNOWN_SIZE, first_guessed_shape, require_count
+from ._alike import Runs
+from ._balance import Balancer
+from ._decoder import Decoder
+from ._model import is_language_model
 from ._stage import Stage, as_data, as_tuple
-from ._trace import Purpose
+from ._trace import Purpose, Trace
 from ._writer import GraphWriter, NodeTest
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, nn.parallel.DistributedDataParallel)
@@ -35,7 +40,7 @@ class Example(NamedTuple):
 
 
 def export_job(
-    stages: Iterable[nn.Module] | Mapping[Any, nn.Module] | nn.ModuleDict,
+    stages: Iterable[nn.Module] | Mapping[Any, nn.Module] | nn.Module,
     path: str | os.PathLike[str],
     *,
     inputs: Any,
@@ -44,6 +49,7 @@ def export_job(
     keywords: Mapping[str, Any] | None = None,
     microbatches: int,
     ranks: int | None = None,
+    stages_per_rank: int | None = None,
     placement: str | Sequence[int] | None = None,
     shard: Any = None,
     dtype: torch.dtype | None = None,
@@ -65,7 +71,9 @@ def export_job(
 
     Args:
         stages: In model order. Each is called with what the one before returned, a tuple being
-            unpacked.
+            unpacked. Or a whole language model, such as one of Hugging Face's, which is split at
+            its layers: `inputs` are then its token ids, `targets` its labels, and `loss` takes its
+            logits or is left to the model.
         path: The job file, which is returned. The graphs go beside it, in a folder that is made if
             it is missing.
         inputs: The first stage's argument for one microbatch, or a tuple of them.
@@ -73,7 +81,9 @@ def export_job(
         targets: A tensor for one microbatch, or a tuple of them.
         keywords: Keyword arguments of every stage, such as positions.
         microbatches: How many make a step.
-        ranks: The length of the pipeline. By default each stage has a rank of its own.
+        ranks: The length of the pipeline. By default each stage has a rank of its own, and a
+            whole model has one rank.
+        stages_per_rank: For a whole model. By default 1, or as `placement` needs.
         placement: "loop", "v", "consecutive" or each stage's rank. By default the planner
             chooses.
         shard: Shards parameters as FSDP does, over a process group or a DeviceMesh. The first of a
@@ -107,6 +117,7 @@ def export_job(
         loss=loss,
         microbatches=microbatches,
         ranks=ranks,
+        stages_per_rank=stages_per_rank,
         placement=placement,
         shard=shard,
         dtype=dtype,
@@ -115,9 +126,16 @@ def export_job(
         ranks_per_host=ranks_per_host,
         unknown_size=unknown_size,
     )
-    job.trace(Example(inputs, targets, keywords or {}), Purpose(is_compiled=fusion))
+    hardware = {key: _beside(target, fields[key]) for key in ("device", "network") if key in fields}
+    balancer = Balancer({"db": "none", **hardware})
+    job.trace(Example(inputs, targets, keywords or {}), Purpose(is_compiled=fusion), balancer)
     job.write(target, fields)
     return target
+
+
+def _beside(job: Path, name: str) -> Path | str:
+    """A job's device or network is a file relative to the job's, or else a built-in name."""
+    return job.parent / name if (job.parent / name).is_file() else name
 
 
 def job_fields(
@@ -129,7 +147,10 @@ def job_fields(
 
 
 class Job:
-    """A pipeline's stages and how they are laid out. Each `trace` may be followed by one `write`."""
+    """A pipeline's stages and how they are laid out. Each `trace` may be followed by one `write`.
+
+    A whole model is one stage until its first `trace`, which divides it.
+    """
 
     def __init__(
         self,
@@ -145,9 +166,18 @@ class Job:
         gpus: int | None,
         ranks_per_host: int,
         unknown_size: int | None,
+        stages_per_rank: int | None = None,
     ) -> None:
-        *early, last = _listed_modules(stages)
-        self.layout = _layout(len(early) + 1, microbatches, ranks, placement, gpus, ranks_per_host)
+        is_whole = is_language_model(stages)
+        *early, last = _listed_modules([stages] if is_whole else stages)
+        if placement is not None and not isinstance(placement, str):
+            placement = list(placement)
+        self._count = len(early) + 1
+        if is_whole:
+            self._count, ranks = _count_stages(ranks, stages_per_rank, placement)
+        elif stages_per_rank is not None:
+            raise ValueError("stages_per_rank is for a whole model; for a list of stages set ranks")
+        self.layout = _layout(self._count, microbatches, ranks, placement, gpus, ranks_per_host)
         if unknown_size is not None:
             require_count("unknown_size", unknown_size, least=0)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -157,6 +187,10 @@ class Job:
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function or a module, not {type(loss).__name__}")
         self._loss, self._fusion, self._unknown_size = loss, fusion, unknown_size
+        self._decoder = Decoder(last, loss, self._count, dtype, shard) if is_whole else None
+        if self._decoder:
+            self.stages = self._decoder.stages
+            return
         self.stages = [Stage(index, module, dtype) for index, module in enumerate(early)]
         self.stages.append(Stage(len(early), last, dtype, is_last=True, loss=loss))
         for stage in self.stages:
@@ -167,10 +201,20 @@ class Job:
         """How many processes share each rank of the pipeline."""
         return int(self.layout["gpus"] // self.layout["ranks"])
 
-    def trace(self, example: Example, purpose: Purpose) -> None:
-        if self._loss is None and as_tuple(example.targets):
+    def trace(self, example: Example, purpose: Purpose, balancer: Balancer | None = None) -> None:
+        inputs, targets = as_data(as_tuple(example.inputs)), as_data(as_tuple(example.targets))
+        keywords = as_data(dict(example.keywords))
+        if self._decoder:
+            writer = self._writer(Path(), "layer")
+            balance = partial((balancer or Balancer()).choose, self._count, self.layout, writer)
+            self._decoder.trace(inputs, targets, keywords, purpose, balance)
+            self.stages = self._decoder.stages
+        elif self._loss is None and targets:
             raise ValueError("targets are given, but no loss to take them")
-        _trace_all(self.stages, example, purpose)
+        else:
+            _trace_all(self.stages, inputs, targets, keywords, purpose)
+        if purpose.trains and not any(self.stages[-1].graphs.output_gradients):
+            raise ValueError("the loss depends on no parameter that requires a gradient")
         if self._unknown_size is None:
             _warn_of_guessed_sizes(self.stages)
         _warn_of_masks(self.stages, purpose.is_compiled)
@@ -193,25 +237,24 @@ class Job:
             job["tied"] = [[f"{stage}.{name}" for stage, name in copies] for copies in ties]
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{stem}.") as folder:
-            writer = GraphWriter(
-                Path(folder),
-                stem,
-                self.layout["gpus_per_host"],
-                self.width,
-                self._unknown_size,
-                self._fusion,
-                is_eager,
-            )
+            writer = self._writer(Path(folder), stem, is_eager)
             job["stages"] = [stage.write(writer) for stage in self.stages]
             Path(folder, target.name).write_text(json.dumps(job, indent=1) + "\n")
             graphs = [entry[half] for entry in job["stages"] for half in ("forward", "backward")]
             for file in (*graphs, target.name):
                 Path(folder, file).replace(target.with_name(file))
 
+    def _writer(self, folder: Path, stem: str, is_eager: NodeTest | None = None) -> GraphWriter:
+        hosts, size = self.layout["gpus_per_host"], self._unknown_size
+        return GraphWriter(folder, stem, hosts, self.width, size, self._fusion, is_eager)
+
 
 def _listed_modules(stages: Any) -> list[nn.Module]:
     if not isinstance(stages, Iterable):
-        raise TypeError(f"stages must be a list of modules, not {type(stages).__name__}")
+        raise TypeError(
+            f"stages must be a list of modules, not {type(stages).__name__}; or else a model with "
+            "a ModuleList of layers, whose forward takes input_ids and labels"
+        )
     modules = list(stages.values() if isinstance(stages, Mapping | nn.ModuleDict) else stages)
     if not modules:
         raise ValueError("stages is empty")
@@ -224,6 +267,18 @@ def _listed_modules(stages: Any) -> list[nn.Module]:
                 "give the plain module, and its mesh as shard"
             )
     return modules
+
+
+def _count_stages(ranks: Any, per_rank: Any, placement: Any) -> tuple[int, int | None]:
+    """How many stages a whole model is split into, and over how many ranks."""
+    for key, value in (("ranks", ranks), ("stages_per_rank", per_rank)):
+        if value is not None:
+            require_count(key, value, least=1)
+    if isinstance(placement, list):
+        if per_rank is not None or not placement:
+            raise ValueError("placement as a list needs a rank for each stage, and no stages_per_rank")
+        return len(placement), ranks
+    return (ranks or 1) * (per_rank or (2 if placement in ("v", "V") else 1)), ranks or 1
 
 
 def _layout(
@@ -270,18 +325,17 @@ def _amounts(**settings: Any) -> Record:
     return given
 
 
-def _trace_all(stages: list[Stage], example: Example, purpose: Purpose) -> None:
-    arguments, targets = as_data(as_tuple(example.inputs)), as_data(as_tuple(example.targets))
-    keywords = as_data(dict(example.keywords))
+def _trace_all(
+    stages: list[Stage], arguments: Any, targets: Any, keywords: dict[str, Any], purpose: Purpose
+) -> None:
+    earlier: Runs[Trace] = Runs()
     for stage in stages:
-        arguments = as_tuple(stage.trace(arguments, keywords, targets, purpose))
-    if purpose.trains and not any(stages[-1].graphs.output_gradients):
-        raise ValueError("the loss depends on no parameter that requires a gradient")
+        arguments = as_tuple(stage.trace(arguments, keywords, targets, purpose, earlier))
     # A stage that ignores an input sends no gradient back, which may leave others without one.
     for stage, following in zip(stages[-2::-1], stages[::-1], strict=False):
         unneeded = {k for k, node in enumerate(following.input_gradients()) if node is None}
         if any(stage.graphs.output_gradients[k] for k in unneeded):
-            stage.retrace_without(unneeded)
+            stage.retrace_without(unneeded, earlier)
 
 
 def _warn_of_guessed_sizes(stages: list[Stage]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,9 +13,11 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ..._graph_file import Record
+from ._alike import Runs
 from ._graphs import StageGraphs
+from ._join import copy_of
 from ._shard import Sharding, shard_parameter
-from ._trace import Purpose, Slot, StageCall, Trace, held_tensors, parts, slots_in, trace_stage
+from ._trace import Purpose, Slot, StageCall, Trace, held_by, parts, slots_in, trace_stage
 from ._writer import GraphWriter
 
 # An attribute of the modules of which a train_step has left this process only its own part.
@@ -45,25 +47,28 @@ class Stage:
         dtype: torch.dtype | None,
         is_last: bool = False,
         loss: Callable[..., Any] | None = None,
+        holders: Mapping[str, nn.Module] | None = None,
     ) -> None:
+        """`holders` are the submodules that it runs, if `module` is a whole model."""
         self.index, self._module, self._dtype = index, module, dtype
         self._is_last, self._loss = is_last, loss
         self._held: dict[str, Slot] = {}  # as they were before anything sharded them
-        self.identities = {name: id(tensor) for name, tensor in self.tensors().items()}
+        self._holders = parts(module, loss) if holders is None else holders
+        self.identities = {name: id(tensor) for name, tensor in held_by(self._holders).items()}
+        if holders is not None:  # a tensor that several of them hold has only its first name
+            firsts = {identity: name for name, identity in reversed(self.identities.items())}
+            self.identities = {n: i for n, i in self.identities.items() if firsts[i] == n}
         self.shardings: dict[str, Sharding] = {}
 
     def modules(self) -> dict[str, nn.Module]:
-        """What a rank must hold to run this stage, under names that no other stage's have."""
-        own = parts(self._module, self._loss)
-        return {prefix.removesuffix(".") or str(self.index): part for prefix, part in own.items()}
+        """What a rank must hold to run this stage, under names that no other module has."""
+        own = self._holders.items()
+        return {prefix.removesuffix(".") or str(self.index): part for prefix, part in own}
 
     def tensors(self) -> dict[str, Tensor]:
         """What those modules hold at present, by the names of the forward's inputs."""
-        return {
-            prefix + name: tensor
-            for prefix, part in parts(self._module, self._loss).items()
-            for name, tensor in held_tensors(part).items()
-        }
+        tensors = held_by(self._holders)
+        return {name: tensors[name] for name in self.identities}
 
     def choose_storage(self, shard: Any) -> None:
         if any(TAKEN in vars(each) for part in self.modules().values() for each in part.modules()):
@@ -86,30 +91,60 @@ class Stage:
                 raise TypeError(f"{place}: shard: {error}") from None
             self.shardings[name] = sharding
 
+    def share(
+        self, index: int, is_last: bool, holders: Mapping[str, nn.Module], names: Mapping[str, str]
+    ) -> Stage:
+        """A stage of some of this one's modules. `names` leads from its tensors' to this one's."""
+        stage = Stage(index, self._module, self._dtype, is_last, holders=holders)
+        for name in stage.identities:
+            stage._held[name] = self._held[names[name]]
+            if names[name] in self.shardings:
+                stage.shardings[name] = self.shardings[names[name]]
+        return stage
+
+    def held_for(self, purpose: Purpose) -> dict[str, Slot]:
+        """Its tensors as they are traced: whole, and in the type that it computes in."""
+        tensors, held = self.tensors(), {}
+        for name, slot in self._held.items():
+            held[name] = replace(slot, requires_grad=purpose.trains and tensors[name].requires_grad)
+            if self._dtype is not None and name in self.shardings and slot.dtype.is_floating_point:
+                held[name] = replace(held[name], dtype=self._dtype)
+        return held
+
+    def adopt(self, call: StageCall, traced: Trace) -> None:
+        """In place of `trace`."""
+        self._call, self.traced, self.graphs = call, traced, traced.graphs
+
     def trace(
         self,
         arguments: tuple[Any, ...],
         keywords: dict[str, Any],
         targets: tuple[Any, ...],
         purpose: Purpose,
+        earlier: Runs[Trace],
     ) -> Any:
         """Takes and returns nests of Slots. Only the last stage uses the targets."""
-        tensors, held = self.tensors(), {}
-        for name, slot in self._held.items():
-            held[name] = replace(slot, requires_grad=purpose.trains and tensors[name].requires_grad)
-            if self._dtype is not None and name in self.shardings and slot.dtype.is_floating_point:
-                held[name] = replace(held[name], dtype=self._dtype)
-        cast = self._dtype if self.index == 0 else None
+        held, cast = self.held_for(purpose), self._dtype if self.index == 0 else None
         targets = targets if self._is_last else ()
         self._call = StageCall(
             self._module, held, arguments, keywords, cast, self._loss, targets, purpose
         )
-        return self.retrace_without(())
+        return self.retrace_without((), earlier)
 
-    def retrace_without(self, unneeded: Collection[int]) -> Any:
+    def retrace_without(self, unneeded: Collection[int], earlier: Runs[Trace]) -> Any:
         """No gradient will come back for the outputs at these positions."""
+        call, made = self._call, []
+
+        def run() -> Trace:
+            made.append(trace_stage(call, unneeded))
+            return made[0]
+
         with self._blamed("trace"):
-            self.traced = trace_stage(self._call, unneeded)
+            facts = vars(call) | {"module": None, "loss": id(call.loss), "unneeded": set(unneeded)}
+            self.traced = earlier.once(self._module, facts, run)
+        if not made:  # `write` changes the graphs, so each stage needs its own
+            graphs = copy_of(self.traced.graphs, call.slots(), call.purpose.device)
+            self.traced = replace(self.traced, graphs=graphs)
         self.graphs, result = self.traced.graphs, self.traced.result
         if not slots_in(result):
             raise ValueError(f"stage {self.index} returns no tensor, but {result!r}")
@@ -177,16 +212,20 @@ class Stage:
             },
         }
 
-    @contextmanager
-    def _blamed(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError:
-            raise
-        except Exception as error:  # a module may raise anything
-            taken = ", ".join(map(str, slots_in(self._call.arguments))) or "no tensor"
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"cannot {action} stage {self.index} ({type(self._module).__name__}), which takes "
-                f"{taken}: {type(error).__name__}: {cause}"
-            ) from error
+    def _blamed(self, action: str) -> Any:
+        kind = type(self._module).__name__
+        return blamed(f"{action} stage {self.index} ({kind})", self._call.arguments)
+
+
+@contextmanager
+def blamed(action: str, arguments: Any, passing: type[Exception] = OSError) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, passing):
+        raise
+    except Exception as error:  # a module may raise anything
+        taken = ", ".join(map(str, slots_in(arguments))) or "no tensor"
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"cannot {action}, which takes {taken}: {type(error).__name__}: {cause}"
+        ) from error

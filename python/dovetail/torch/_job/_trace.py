@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,10 @@ class Slot:
             self.shape, dtype=self.dtype, device=device, requires_grad=self.requires_grad
         )
 
+    def fake(self, device: torch.device | None) -> Tensor:
+        """Call it where tensors are fake."""
+        return self.wrap(self.empty(device or "cpu"))
+
     def wrap(self, local: Tensor) -> Tensor:
         spec = self.spread
         if spec is None:
@@ -59,6 +63,14 @@ class Slot:
 
 def slots_in(tree: Any) -> list[Slot]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Slot)]
+
+
+def as_slots(tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, Slot.of, tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def held_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -76,7 +88,16 @@ def held_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def parts(module: nn.Module, loss: object) -> dict[str, nn.Module]:
+def held_by(holders: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    """Each module is under the prefix of its tensors' names."""
+    return {
+        prefix + name: tensor
+        for prefix, module in holders.items()
+        for name, tensor in held_tensors(module).items()
+    }
+
+
+def parts(module: Any, loss: object) -> dict[str, nn.Module]:
     """The modules of one stage, by the prefix of their tensors' names."""
     return {"": module, "loss.": loss} if isinstance(loss, nn.Module) else {"": module}
 
@@ -94,7 +115,7 @@ class Purpose:
 class StageCall:
     """A module and what it is called with, as nests of Slots and other values."""
 
-    module: nn.Module
+    module: Callable[..., Any]
     held: Mapping[str, Slot]
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any]
@@ -102,37 +123,68 @@ class StageCall:
     loss: Callable[..., Any] | None = None
     targets: tuple[Any, ...] = ()
     purpose: Purpose = Purpose()
+    holders: Mapping[str, nn.Module] | None = None  # of `held`, if not `parts(module, loss)`
 
     def slots(self) -> list[Slot]:
         """In the order of the forward graph's placeholders."""
         return [*self.held.values(), *slots_in((self.arguments, self.keywords, self.targets))]
 
 
-@dataclass(frozen=True)
-class Trace:
-    graphs: StageGraphs
-    result: Any  # what the stage returns, as a nest of Slots
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """What came of running a module in one of the two modes of `as_it_will_run`."""
+
     masks: int  # how many calls of attention have one
     doubt: str = ""  # why the masks may not be there when the stage runs
 
 
-def trace_stage(call: StageCall, unneeded: Collection[int] = ()) -> Trace:
-    """`unneeded` are the positions of the outputs for which no gradient will come back."""
+@dataclass(frozen=True)
+class Trace(Attempt):
+    graphs: StageGraphs
+    result: Any  # what the stage returns, as a nest of Slots
+
+
+Mode = Callable[[], Any]  # makes a context
+A = TypeVar("A", bound=Attempt)
+
+
+def as_it_will_run(attempt: Callable[[Mode], A], purpose: Purpose) -> A:
     # Libraries keep from reading values and from caching tensors while they are compiled. So they
     # also build masks that in eager mode they would find needless, and leave to `is_causal`.
-    trace = _trace(call, unneeded, compiling())
-    if not trace.masks or call.purpose.is_compiled:
-        return trace
     try:
-        eager = _trace(call, unneeded, Constants())
+        compiled = attempt(compiling)
+    except GuardOnDataDependentSymNode:
+        if not purpose.is_compiled:
+            with contextlib.suppress(Exception):  # it may branch only on its own positions
+                return attempt(Constants)
+        raise
+    if not compiled.masks or purpose.is_compiled:
+        return compiled
+    try:
+        eager = attempt(Constants)
     except Exception as error:  # a module may raise anything
         if isinstance(error, GuardOnDataDependentSymNode):
-            return replace(trace, doubt="the stage branches on its data")
-        return replace(trace, doubt=f"tracing it raises {type(error).__name__}")
-    return eager if eager.masks < trace.masks else trace
+            return replace(compiled, doubt="the stage branches on its data")
+        return replace(compiled, doubt=f"tracing it raises {type(error).__name__}")
+    return eager if eager.masks < compiled.masks else compiled
 
 
-def _trace(call: StageCall, unneeded: Collection[int], mode: Any) -> Trace:
+def trace_stage(call: StageCall, unneeded: Collection[int] = ()) -> Trace:
+    """`unneeded` are the positions of the outputs for which no gradient will come back."""
+    return as_it_will_run(lambda mode: trace_in(mode, call, unneeded), call.purpose)
+
+
+@contextlib.contextmanager
+def holding(holders: Mapping[str, nn.Module], held: Mapping[str, Tensor]) -> Iterator[None]:
+    """Gives modules other tensors for a while, under the names of `held_by`."""
+    with contextlib.ExitStack() as stack:
+        for prefix, module in holders.items():
+            own = {name: held[prefix + name] for name in held_tensors(module)}
+            stack.enter_context(_reparametrize_module(module, own, tie_weights=True))
+        yield
+
+
+def trace_in(mode: Mode, call: StageCall, unneeded: Collection[int]) -> Trace:
     device = call.purpose.device
     kernels, draws = GpuKernels(stands_in=device is None), Draws()
     flat = _FlatStage(call, unneeded)
@@ -140,7 +192,7 @@ def _trace(call: StageCall, unneeded: Collection[int], mode: Any) -> Trace:
         stack.enter_context(unset_fake_temporarily())
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
             tensors = tuple(slot.empty(device or "cpu") for slot in call.slots())
-        for context in (torch.enable_grad(), kernels, flat.swap, mode, tracing_without_dynamo()):
+        for context in (torch.enable_grad(), kernels, flat.swap, mode(), tracing_without_dynamo()):
             stack.enter_context(context)
         if device is not None:
             # A backward is called outside autocast, and must see the forward's random numbers.
@@ -149,7 +201,7 @@ def _trace(call: StageCall, unneeded: Collection[int], mode: Any) -> Trace:
         joint = aot_export_joint_with_descriptors(stack, flat, tensors).graph_module
         draws.reuse_in_backward(joint.graph)
         replace_stand_ins(joint.graph)
-        return Trace(partition(joint), flat.result, kernels.masks)
+        return Trace(partition(joint), flat.result, masks=kernels.masks)
 
 
 class _FlatStage(nn.Module):
@@ -168,9 +220,7 @@ class _FlatStage(nn.Module):
         call, remaining = self.call, iter(tensors)
         held = {name: slot.wrap(next(remaining)) for name, slot in call.held.items()}
         self.swap.close()
-        for prefix, module in parts(call.module, call.loss).items():
-            own = {name: held[prefix + name] for name in held_tensors(module)}
-            self.swap.enter_context(_reparametrize_module(module, own, tie_weights=True))
+        self.swap.enter_context(holding(call.holders or parts(call.module, call.loss), held))
         arguments, keywords, targets = pytree.tree_map_only(
             Slot,
             lambda slot: slot.wrap(next(remaining).clone()),  # a stage may write to its inputs
@@ -185,9 +235,8 @@ class _FlatStage(nn.Module):
             result = call.loss(result, *targets)
             if isinstance(result, DTensor):  # it may be a partial sum
                 result = result.full_tensor()
-        self.result = pytree.tree_map_only(Tensor, Slot.of, result)
-        outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        outputs = [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
+        self.result = as_slots(result)
+        outputs = [out.to_local() if isinstance(out, DTensor) else out for out in tensors_in(result)]
         return tuple(
             (out.detach() if k in self.unneeded else out).clone(
                 memory_format=torch.contiguous_format
