@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..._costs import Estimator
@@ -18,7 +18,7 @@ from ._writer import GraphWriter
 
 @dataclass(frozen=True)
 class Balancer:
-    options: Mapping[str, Option] = field(default_factory=dict)  # of the estimator
+    options: Callable[[], Mapping[str, Option]] = lambda: {"db": "none"}  # of the estimator
     # Calls a function on one process, and gives all of them its result.
     agreed: Callable[[Callable[[], list[int]]], list[int]] = lambda choose: choose()
 
@@ -31,7 +31,7 @@ class Balancer:
     def _ask(
         self, stages: int, layout: Record, writer: GraphWriter, parts: Sequence[StageGraphs]
     ) -> list[int]:
-        estimator = Estimator(**self.options)
+        estimator = Estimator(**self.options())
         with tempfile.TemporaryDirectory(prefix="dovetail.") as folder:
             writer = replace(writer, folder=Path(folder))
             distinct = {id(graphs): graphs for graphs in parts}

@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from .._base._values import tensors_of
+from ._fakes import Copier
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.alias.default, _aten.detach.default, _aten.view.default)
@@ -85,8 +86,18 @@ def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     """Adds a node at the graph's insertion point, with the value that tracing would give it."""
     node = graph.call_function(op, args, kwargs)
     values = torch.fx.map_arg(args, lambda source: source.meta["val"])
-    with values[0].fake_mode, torch.no_grad():
-        node.meta["val"] = op(*values, **kwargs)
+    # A model's layers repeat the same few calls, of which only the first is run.
+    earlier = graph.owning_module.meta.setdefault("added_calls", {})
+    key = str([op, kwargs, *(_layout(a) if isinstance(a, Node) else a for a in args)])
+    if key not in earlier:
+        with values[0].fake_mode, torch.no_grad():
+            earlier[key] = values, op(*values, **kwargs)
+    copier, (olds, result) = Copier(values[0].fake_mode), earlier[key]
+    for old, new in zip(olds, values, strict=True):
+        if isinstance(old, torch.Tensor):
+            copier.connect(old, new)
+    with unset_fake_temporarily():
+        node.meta["val"] = copier.copy(result)
     return node
 
 
@@ -176,6 +187,8 @@ def _drop_copies(graph: Graph) -> None:
             source = node.args[0]
             if output in node.users:
                 is_idle = output not in source.users and _storage(source) not in inputs
+                # The first part of a split has a clone's layout, but holds all the others too.
+                is_idle &= _size(node) == _size(source)
             else:
                 is_idle = source.op == "placeholder"
             is_idle &= _layout(node) == _layout(source)
@@ -203,7 +216,11 @@ def _storage(node: Node) -> StorageWeakRef | None:
     return next((StorageWeakRef(tensor.untyped_storage()) for tensor in tensors_of(node)), None)
 
 
+def _size(node: Node) -> str:
+    return str(node.meta["val"].untyped_storage().nbytes())
+
+
 def _layout(node: Node) -> str:
     """As text, since comparing sizes that depend on data would raise."""
     value = node.meta["val"]
-    return str((value.shape, value.stride(), value.storage_offset()))
+    return str((value.shape, value.stride(), value.storage_offset(), value.dtype, value.device))

@@ -127,7 +127,7 @@ def export_job(
         unknown_size=unknown_size,
     )
     hardware = {key: _beside(target, fields[key]) for key in ("device", "network") if key in fields}
-    balancer = Balancer({"db": "none", **hardware})
+    balancer = Balancer(lambda: {"db": "none", **hardware})
     job.trace(Example(inputs, targets, keywords or {}), Purpose(is_compiled=fusion), balancer)
     job.write(target, fields)
     return target

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx import Graph, GraphModule, Node
 
 from .._base._values import tensors_of
+from ._fakes import Copier
 from ._graphs import StageGraphs, add_call
 from ._trace import Slot
 
@@ -95,18 +96,16 @@ def copy_of(graphs: StageGraphs, inputs: Sequence[Slot], device: torch.device | 
 
 
 class _Copy:
-    """One copy of a part. Its traced values share memory as the original's do, and with no other."""
+    """One copy of a part."""
 
     def __init__(self, part: Part, mode: FakeTensorMode) -> None:
-        self.part, self._mode = part, mode
+        self.part, self._values = part, Copier(mode)
         self.nodes: dict[Node, Node] = {}
-        self._memory: dict[Any, Any] = {}
-        self._tensors: dict[int, Tensor] = {}
 
     def connect(self, placeholder: Node, node: Node) -> None:
         self.nodes[placeholder] = node
         for old, new in zip(tensors_of(placeholder), tensors_of(node), strict=True):
-            self._memory[old.untyped_storage()] = new.untyped_storage()
+            self._values.connect(old, new)
 
     def add(self, old: Node, source: GraphModule, module: GraphModule) -> None:
         name, target = f"{self.part.name}.{old.name}".lstrip("."), old.target
@@ -117,27 +116,7 @@ class _Copy:
         node = self.nodes[old] = module.graph.create_node(old.op, target, args, kwargs, old.name)
         node.name, node.meta = name, dict(old.meta)
         if "val" in old.meta:
-            node.meta["val"] = self._value(old.meta["val"])
-
-    def _value(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(self._value, value))
-        if not isinstance(value, FakeTensor):
-            return value
-        if id(value) not in self._tensors:
-            self._tensors[id(value)] = self._tensor(value)
-        return self._tensors[id(value)]
-
-    def _tensor(self, old: FakeTensor) -> Tensor:
-        memory = old.untyped_storage()
-        if old._has_symbolic_sizes_strides or not isinstance(memory.nbytes(), int):
-            with old.fake_mode:  # the schemas of its operators say what it is a view of
-                return old.new_empty_strided(old.shape, old.stride())
-        if memory not in self._memory:
-            self._memory[memory] = torch.UntypedStorage(memory.nbytes(), device="meta")
-        meta = torch.empty(0, dtype=old.dtype, device="meta")
-        meta.set_(self._memory[memory], old.storage_offset(), old.shape, old.stride())
-        return FakeTensor(self._mode, meta, old.fake_device)
+            node.meta["val"] = self._values.copy(old.meta["val"])
 
 
 class _Joiner:

@@ -17,7 +17,7 @@ from ._alike import Runs
 from ._graphs import StageGraphs
 from ._join import copy_of
 from ._shard import Sharding, shard_parameter
-from ._trace import Purpose, Slot, StageCall, Trace, held_by, parts, slots_in, trace_stage
+from ._trace import Purpose, Slot, StageCall, Trace, by_first_name, held_by, parts, slots_in, trace_stage
 from ._writer import GraphWriter
 
 # An attribute of the modules of which a train_step has left this process only its own part.
@@ -54,10 +54,8 @@ class Stage:
         self._is_last, self._loss = is_last, loss
         self._held: dict[str, Slot] = {}  # as they were before anything sharded them
         self._holders = parts(module, loss) if holders is None else holders
-        self.identities = {name: id(tensor) for name, tensor in held_by(self._holders).items()}
-        if holders is not None:  # a tensor that several of them hold has only its first name
-            firsts = {identity: name for name, identity in reversed(self.identities.items())}
-            self.identities = {n: i for n, i in self.identities.items() if firsts[i] == n}
+        self._is_of_model = holders is not None
+        self.identities = {name: id(tensor) for name, tensor in self.tensors().items()}
         self.shardings: dict[str, Sharding] = {}
 
     def modules(self) -> dict[str, nn.Module]:
@@ -68,7 +66,7 @@ class Stage:
     def tensors(self) -> dict[str, Tensor]:
         """What those modules hold at present, by the names of the forward's inputs."""
         tensors = held_by(self._holders)
-        return {name: tensors[name] for name in self.identities}
+        return by_first_name(tensors.items()) if self._is_of_model else tensors
 
     def choose_storage(self, shard: Any) -> None:
         if any(TAKEN in vars(each) for part in self.modules().values() for each in part.modules()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -82,6 +82,10 @@ def held_tensors(module: nn.Module) -> dict[str, Tensor]:
             for name, value in vars(part).items()
             if isinstance(value, Tensor)
         ]
+    return by_first_name(named)
+
+
+def by_first_name(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in named:
         first_names.setdefault(id(tensor), (name, tensor))

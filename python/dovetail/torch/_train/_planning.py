@@ -17,6 +17,7 @@ from ..._library import TextFunction, encode
 from ..._options import Option, command_options, database_of
 from ..._sqlite_guard import using_sqlite
 from ..._step import StepPlan, step_plan
+from .._job._balance import Balancer
 from .._job._job import Example, Job
 from .._job._stage import Stage
 from .._job._trace import Purpose, slots_in
@@ -50,7 +51,11 @@ class Planner:
     def plan(self, example: Example, trains: bool, measurements: Record | None = None) -> Planned:
         """Call it inside `World.together`. Later plans keep the first one's placement."""
         job, world = self._job, self._world
-        job.trace(example, Purpose(device=world.device, trains=trains))
+        balancer = Balancer(
+            lambda: options_for(world.device, self._settings),
+            lambda choose: world.combine("stages", None, lambda _: choose()),
+        )
+        job.trace(example, Purpose(device=world.device, trains=trains), balancer)
         _require_one_loss(job.stages[-1])
         with tempfile.TemporaryDirectory(prefix="dovetail.") as temporary:
             is_saved = self._settings.save and world.rank == 0 and trains

@@ -36,6 +36,7 @@ def train_step(
     keywords: Mapping[str, Any] | None = None,
     microbatches: int,
     ranks: int | None = None,
+    stages_per_rank: int | None = None,
     placement: str | Sequence[int] | None = None,
     shard: Any = None,
     dtype: torch.dtype | None = None,
@@ -96,6 +97,7 @@ def train_step(
             loss=loss,
             microbatches=microbatches,
             ranks=ranks,
+            stages_per_rank=stages_per_rank,
             placement=placement,
             shard=shard,
             dtype=dtype,
@@ -107,6 +109,7 @@ def train_step(
         example = _batch.normalised(inputs, targets, keywords or {})
         world.width, world.device = job.width, _find_device(job, example)
         given = job.layout | {"gpus_per_host": None, "fusion": fusion, "dtype": dtype}
+        given["stages_per_rank"] = stages_per_rank
         world.require_alike("arguments", [f"has {key}={given[key]}" for key in sorted(given)])
         step = TrainStep(job, Planner(job, fields, settings, world, fusion), world, example)
         step._start(stages if isinstance(stages, nn.Module) else None)
@@ -128,9 +131,9 @@ class TrainStep(nn.Module):  # type: ignore[misc]
     def _start(self, model: nn.Module | None) -> None:
         world = self._world
         self._modules_of_job += [model] if model is not None else []
-        facts = self._facts(self._example, trains=True)
-        world.require_alike("example", facts)
-        self._plans[facts] = planned = self._planner.plan(self._example, trains=True)
+        world.require_alike("example", self._facts(self._example, trains=True))
+        planned = self._planner.plan(self._example, trains=True)  # it divides a whole model
+        self._plans[self._facts(self._example, trains=True)] = planned
         self.plan, self.stage_to_rank = planned.plan, list(world.stage_to_rank)
         world.combine("compilation", None, lambda _: None)  # no module changes unless all succeed
         self._own = [stage for stage in self._job.stages if world.holds(stage.index)]
