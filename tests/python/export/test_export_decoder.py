@@ -72,7 +72,7 @@ def run(job, example, folder):
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    """Compares a job with the eager model. The job's `traces` counts the layers that were traced."""
+    """Compares a job with the eager model. Its `traces` counts the layers that were traced."""
     traced, trace_stage = [], _parts.trace_stage
     monkeypatch.setattr(_parts, "trace_stage", lambda *a: traced.append(a) or trace_stage(*a))
 
@@ -262,7 +262,10 @@ def with_noise(model, x):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (lambda m, x: in_turn(m, x, between=torch.tanh), "computes an argument of layers.1 between"),
+        (
+            lambda m, x: in_turn(m, x, between=torch.tanh),
+            "computes an argument of layers.1 between",
+        ),
         (lambda m, x: in_turn(m, x, between=torch.relu_), "argument of layers.1 is written to"),
         (lambda m, x: in_turn(m, in_turn(m, x)), "does not call each of its layers once"),
         (lambda m, x: m.layers[0](x), "does not call layers.1"),
@@ -309,7 +312,12 @@ def test_a_large_head_takes_the_place_of_layers(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "stages"),
-    [({}, 1), ({"ranks": 2, "placement": "v"}, 4), ({"stages_per_rank": 3}, 3), ({"placement": [0, 1, 0]}, 3)],
+    [
+        ({}, 1),
+        ({"ranks": 2, "placement": "v"}, 4),
+        ({"stages_per_rank": 3}, 3),
+        ({"placement": [0, 1, 0]}, 3),
+    ],
 )
 def test_the_number_of_stages(tmp_path, options, stages):
     example = {"inputs": TOKENS, "targets": TOKENS, "microbatches": 2}

@@ -38,7 +38,9 @@ class Balancer:
             costs = {key: _times(graphs, estimator, writer) for key, graphs in distinct.items()}
             layers = [costs[id(graphs)] for graphs in parts]
             path = Path(folder, "layers.json")
-            path.write_text(json.dumps({"format": "dovetail-layers", "version": 1, "layers": layers}))
+            path.write_text(
+                json.dumps({"format": "dovetail-layers", "version": 1, "layers": layers})
+            )
             # Without a placement the planner will choose one, which hardly bears on the balance.
             placement = layout.get("placement", "loop")
             is_listed = placement[0].isdigit()

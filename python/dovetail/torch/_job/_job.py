@@ -276,7 +276,9 @@ def _count_stages(ranks: Any, per_rank: Any, placement: Any) -> tuple[int, int |
             require_count(key, value, least=1)
     if isinstance(placement, list):
         if per_rank is not None or not placement:
-            raise ValueError("placement as a list needs a rank for each stage, and no stages_per_rank")
+            raise ValueError(
+                "placement as a list needs a rank for each stage, and no stages_per_rank"
+            )
         return len(placement), ranks
     return (ranks or 1) * (per_rank or (2 if placement in ("v", "V") else 1)), ranks or 1
 

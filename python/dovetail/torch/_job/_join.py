@@ -88,7 +88,9 @@ def join(
     )
 
 
-def copy_of(graphs: StageGraphs, inputs: Sequence[Slot], device: torch.device | None) -> StageGraphs:
+def copy_of(
+    graphs: StageGraphs, inputs: Sequence[Slot], device: torch.device | None
+) -> StageGraphs:
     takes = {("input", position): slot for position, slot in enumerate(inputs)}
     gives = {("output", position): position for position in range(len(graphs.outputs))}
     trained = [key for key, position in gives.items() if graphs.output_gradients[position]]

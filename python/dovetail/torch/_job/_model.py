@@ -40,7 +40,9 @@ class Model:
         self.units: dict[str, nn.Module] = {}
         self.loose: list[str] = []  # what a checkpoint has that is in none of those
         self._add_units(module, "", path.split("."))
-        self.children = {f"{name}.": child for name, child in module._modules.items() if child is not None}
+        self.children = {
+            f"{name}.": child for name, child in module._modules.items() if child is not None
+        }
         if isinstance(loss, nn.Module):
             self.units["loss."] = self.children["loss."] = loss
         layers = {f"{name}." for name in self.layer_names}
@@ -56,7 +58,9 @@ class Model:
             elif child is not None:
                 self.units[f"{prefix}{name}."] = child
 
-    def __call__(self, tokens: Tensor, targets: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+    def __call__(
+        self, tokens: Tensor, targets: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> Any:
         """Returns the loss."""
         labels = {"labels": targets[0]} if targets and self.loss is None else {}
         settings = {"use_cache": False, "return_dict": True}

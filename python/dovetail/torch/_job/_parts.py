@@ -71,7 +71,7 @@ class PartTracer:
     ) -> None:
         """`example` has the model's arguments as Slots."""
         self._model, self._held, self._example, self._purpose = model, held, example, purpose
-        self._slots: dict[Hashable, Slot] = {name: slot for name, slot in held.items()}
+        self._slots: dict[Hashable, Slot] = dict(held.items())
         self._data: list[Hashable] = []
         for kind, tree in zip((TOKENS, TARGETS, KEYWORDS), example, strict=True):
             for position, slot in enumerate(slots_in(tree)):
@@ -96,7 +96,9 @@ class PartTracer:
         self._add_outer("after", found, self._after, found.ends, LOSS)
         return self._finish(found.doubt, is_split=True)
 
-    def _call(self, function: Any, holders: Mapping[str, Any], extra: tuple[Slot, ...]) -> StageCall:
+    def _call(
+        self, function: Any, holders: Mapping[str, Any], extra: tuple[Slot, ...]
+    ) -> StageCall:
         held = {name: self._held[name] for name in held_by(holders)}
         arguments = (*self._example, *extra)
         return StageCall(function, held, arguments, {}, purpose=self._purpose, holders=holders)
@@ -121,7 +123,9 @@ class PartTracer:
         name, layer = self._model.layer_names[index], self._model.layers[index]
         sources = found.calls[index].sources
         slots = (self._slots[value] for value in sources)
-        args, kwargs = pytree.tree_map_only(Slot, lambda _: next(slots), found.calls[index].arguments)
+        args, kwargs = pytree.tree_map_only(
+            Slot, lambda _: next(slots), found.calls[index].arguments
+        )
         held = {own: self._held[f"{name}.{own}"] for own in held_tensors(layer)}
         call = StageCall(layer, held, args, kwargs, purpose=self._purpose)
 

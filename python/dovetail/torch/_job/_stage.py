@@ -17,7 +17,17 @@ from ._alike import Runs
 from ._graphs import StageGraphs
 from ._join import copy_of
 from ._shard import Sharding, shard_parameter
-from ._trace import Purpose, Slot, StageCall, Trace, by_first_name, held_by, parts, slots_in, trace_stage
+from ._trace import (
+    Purpose,
+    Slot,
+    StageCall,
+    Trace,
+    by_first_name,
+    held_by,
+    parts,
+    slots_in,
+    trace_stage,
+)
 from ._writer import GraphWriter
 
 # An attribute of the modules of which a train_step has left this process only its own part.

@@ -27,7 +27,7 @@ from ._kernels import GpuKernels
 from ._model import Model, Unsplittable
 from ._trace import Attempt, Mode, Purpose, Slot, as_slots, held_tensors, holding, tensors_in
 
-# A tensor that layers take: the index of the layer that returns it, and its position in that result.
+# A tensor that layers take: the index of the layer that returns it, and its place in that result.
 Value = tuple[int, int]
 BEFORE = -1  # in place of that index, for what the model computes for its layers
 _PLAIN = (Slot, type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -54,10 +54,17 @@ def survey(
     """`example` has the model's arguments as Slots."""
     surveyor = _Surveyor(model, held, purpose)
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with unset_fake_temporarily(), fake_mode, torch.enable_grad(), tracing_without_dynamo():
-        # Libraries look for fake tensors, and so must find them wrapped as in a trace.
-        with FunctionalTensorMode(), surveyor.kernels, mode(), surveyor.marks:
-            ends = surveyor.run(example)
+    with (
+        unset_fake_temporarily(),
+        fake_mode,
+        FunctionalTensorMode(),  # libraries look for fake tensors, which a trace wraps in this way
+        torch.enable_grad(),
+        tracing_without_dynamo(),
+        surveyor.kernels,
+        mode(),
+        surveyor.marks,
+    ):
+        ends = surveyor.run(example)
     return Survey(mode, surveyor.calls, ends, masks=surveyor.kernels.masks)
 
 
@@ -78,7 +85,9 @@ class _Surveyor:
             loss = self._model(*self._fakes(example))
         sources = self.marks.of(loss)
         if causes := sorted(source for source in sources if isinstance(source, str)):
-            hint = "" if causes == [_DRAWN] else ", as an auxiliary loss (output_router_logits) does"
+            hint = (
+                "" if causes == [_DRAWN] else ", as an auxiliary loss (output_router_logits) does"
+            )
             raise Unsplittable(f"its loss depends on {causes[0]}{hint}")
         return sorted(source for source in sources if isinstance(source, tuple))
 
@@ -134,9 +143,9 @@ def _described(tree: Any, subject: str) -> Any:
     for leaf in pytree.tree_leaves(slots):
         if not isinstance(leaf, _PLAIN):
             raise Unsplittable(f"{subject} a {type(leaf).__name__}, which stages cannot share")
-        if isinstance(leaf, Slot) and leaf.spread:
-            if any(place.is_partial() for place in leaf.spread.placements):
-                raise Unsplittable(f"{subject} a partial sum")
+        spread = leaf.spread if isinstance(leaf, Slot) else None
+        if spread and any(place.is_partial() for place in spread.placements):
+            raise Unsplittable(f"{subject} a partial sum")
     return slots
 
 

@@ -240,7 +240,9 @@ class _FlatStage(nn.Module):
             if isinstance(result, DTensor):  # it may be a partial sum
                 result = result.full_tensor()
         self.result = as_slots(result)
-        outputs = [out.to_local() if isinstance(out, DTensor) else out for out in tensors_in(result)]
+        outputs = [
+            out.to_local() if isinstance(out, DTensor) else out for out in tensors_in(result)
+        ]
         return tuple(
             (out.detach() if k in self.unneeded else out).clone(
                 memory_format=torch.contiguous_format
