@@ -60,16 +60,22 @@ typedef struct {
     uint32_t *seen_in; /* the last piece that has or reads it */
     uint32_t *numbers; /* its number there */
     uint32_t *by_number;
+    bool *is_output;
     dt_packer packer;
 } describer;
 
-static bool is_read_elsewhere(const describer *d, uint32_t i)
+/* A node is an output if another segment reads it, itself or through what is remade there. One that
+ * nothing reads is a result of the step. */
+static void find_outputs(const describer *d, const uint32_t *nodes, uint32_t count)
 {
-    DT_EACH (reader, d->readers, i)
-        if (d->owner[*reader] != d->piece ||
-            (is_remade(d->graph, *reader) && is_read_elsewhere(d, *reader)))
-            return true;
-    return dt_lists_length(d->readers, i) == 0 && !is_remade(d->graph, i);
+    for (uint32_t at = count; at-- > 0;) {
+        uint32_t i = nodes[at];
+        d->owner[i] = d->piece;
+        d->is_output[i] = dt_lists_length(d->readers, i) == 0 && !is_remade(d->graph, i);
+        DT_EACH (reader, d->readers, i)
+            d->is_output[i] |= d->owner[*reader] != d->piece ||
+                               (is_remade(d->graph, *reader) && d->is_output[*reader]);
+    }
 }
 
 static uint32_t number_of(const describer *d, uint32_t i, uint32_t *count)
@@ -87,18 +93,17 @@ static void describe(describer *d, const uint32_t *nodes, uint32_t node_count)
     const dt_graph *graph = d->graph;
     uint32_t count = 0;
     d->piece++;
-    for (const uint32_t *i = nodes; i < nodes + node_count; i++) {
-        d->owner[*i] = d->piece;
+    find_outputs(d, nodes, node_count);
+    for (const uint32_t *i = nodes; i < nodes + node_count; i++)
         if (dt_node_kind(graph, &graph->nodes[*i]) != DT_OP_WAIT && !is_remade(graph, *i))
             (void)number_of(d, *i, &count);
-    }
     for (uint32_t at = 0, own_count = count; at < count; at++) {
         uint32_t i = d->by_number[at];
         if (at >= own_count && !is_remade(graph, i))
             continue;
         dt_pack_number(&d->packer, at);
         dt_pack_work(&d->packer, graph, i);
-        dt_pack_number(&d->packer, at < own_count && is_read_elsewhere(d, i));
+        dt_pack_number(&d->packer, at < own_count && d->is_output[i]);
         for (uint32_t k = 0; k < graph->nodes[i].input_count; k++)
             dt_pack_number(&d->packer, number_of(d, graph->nodes[i].needs[k], &count));
     }
@@ -128,6 +133,7 @@ static dt_status count_stage(const dt_variant *variant, int64_t calls[2][DT_PHAS
     uint32_t **arrays[] = {&d.owner, &d.seen_in, &d.numbers, &d.by_number};
     for (size_t k = 0; k < DT_COUNT(arrays); k++)
         *arrays[k] = DT_NEW(&scratch, uint32_t, graph->node_count);
+    d.is_output = DT_NEW(&scratch, bool, graph->node_count);
     bool failed = scratch.failed;
     for (int k = 0; k < 2 * DT_PHASE_COUNT; k++) {
         const dt_phase_body *body = &variant->bodies[k % 2][k / 2];
