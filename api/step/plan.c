@@ -146,7 +146,8 @@ static dt_host_model model_host(const dt_planned_step *job)
 {
     enum { PIECE_NS = 40000, WAIT_NS = 10000 };
     const dt_host_costs *usual = &dt_framework_of(&(dt_training){.framework = DT_FSDP2})->host;
-    bool is_cpu = dt_hardware_is_same_name(job->device.id.name, "CPU");
+    bool is_cpu =
+        dt_hardware_is_same_name(job->device.id.name, "CPU") || job->device.compute_units == 1;
     if (is_cpu && job->measurements)
         return (dt_host_model){.is_in_line = true};
     return (dt_host_model){PIECE_NS, is_cpu ? 0 : (int64_t)(1000 * usual->kernel_us),

@@ -300,6 +300,16 @@ def test_coarse_cuts_report_their_pieces_and_the_host():
     assert "expected fine or coarse" in run("plan", "job.json", "--cuts", "few").stderr
 
 
+@pytest.mark.parametrize("device", [{"name": "CPU"}, {"name": "a core", "compute_units": 1}])
+def test_a_cpu_hides_no_launch(device):
+    """A piece takes 40 us, and the one gather and the one reduction 110 us with their waits."""
+    rates = {"tflops_16bit": 1, "tflops_fp32": 1, "memory_gb_per_s": 10}
+    write("cpu.json", {"format": "dovetail-device", "version": 1, **rates, **device})
+    write_job([write_stage(0, cost=costs(product=1000))], microbatches=5)
+    result = plan(*GIVEN, *COARSE, "--device", "cpu.json")
+    assert result["step_us"] == 10000 + (1 + 2 * 5) * 40 + 2 * 110
+
+
 @pytest.mark.parametrize("flags", [[], COARSE])
 def test_a_stage_with_a_fence_is_planned_but_not_multiplexed(flags):
     stages = [write_stage(s, 2, cost=costs(product=10, mix=10), mixes=True) for s in range(2)]
