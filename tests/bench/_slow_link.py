@@ -2,7 +2,7 @@
 
 Data really moves through gloo. A wait then sleeps until the collective would have ended on a link
 that carries one collective at a time, starts it once both ranks have issued it, and takes a latency
-plus the bytes that a rank sends over a bandwidth.
+plus the bytes that a rank sends over a bandwidth. Messages queue likewise, in each direction.
 """
 
 from __future__ import annotations
@@ -20,29 +20,22 @@ RANKS = 2
 _MOST_IN_FLIGHT = 4096
 
 
-class Link:
-    """Make it before forking. Both ranks must give it the same speed, while it is idle."""
+class Queue:
+    """Transfers that both ranks issue in one order, and that run one at a time."""
 
     def __init__(self) -> None:
-        self.lift()
         self._issued_s = multiprocessing.RawArray("d", RANKS * _MOST_IN_FLIGHT)
         self._durations_s: list[float] = []
         self._ends_s: list[float] = []
 
-    def lift(self) -> None:
-        """Removes the delay, and starts counting bytes afresh."""
-        self.latency_s, self.bytes_per_s = 0.0, math.inf
-        self.sent_bytes = 0
-
-    def issue(self, rank: int, size_bytes: int) -> int:
+    def issue(self, rank: int, duration_s: float) -> int:
         number = len(self._durations_s)
         self._issued_s[number % _MOST_IN_FLIGHT * RANKS + rank] = time.monotonic()
-        self._durations_s.append(self.latency_s + size_bytes / self.bytes_per_s)
-        self.sent_bytes += size_bytes
+        self._durations_s.append(duration_s)
         return number
 
     def end_s(self, number: int) -> float:
-        """When a collective ends. Both ranks must have issued it."""
+        """When a transfer ends. Both ranks must have issued it."""
         for earlier in range(len(self._ends_s), number + 1):
             slot = earlier % _MOST_IN_FLIGHT * RANKS
             start_s = max(*self._issued_s[slot : slot + RANKS], *self._ends_s[-1:])
@@ -50,15 +43,33 @@ class Link:
         return self._ends_s[number]
 
 
+class Link:
+    """Make it before forking. Both ranks must give it the same speed, while it is idle."""
+
+    def __init__(self) -> None:
+        self.lift()
+        self.collectives = Queue()
+        self.messages = [Queue() for _ in range(RANKS)]  # by sender
+
+    def lift(self) -> None:
+        """Removes the delay, and starts counting bytes afresh."""
+        self.latency_s, self.bytes_per_s = 0.0, math.inf
+        self.sent_bytes = 0
+
+    def duration_s(self, size_bytes: int) -> float:
+        self.sent_bytes += size_bytes
+        return self.latency_s + size_bytes / self.bytes_per_s
+
+
 class _Work(dist.Work):  # type: ignore[misc]
-    def __init__(self, group: _Group, number: int, real: Any) -> None:
+    def __init__(self, queue: Queue, number: int, real: Any) -> None:
         super().__init__()
-        self.group, self.number, self.real = group, number, real
+        self.queue, self.number, self.real = queue, number, real
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.real is not None:
             self.real.wait()
-            remaining_s = self.group.link.end_s(self.number) - time.monotonic()
+            remaining_s = self.queue.end_s(self.number) - time.monotonic()
             if remaining_s > 0:
                 time.sleep(remaining_s)
             # By now gloo's thread has let go, so the profiler sees this one free the buffers.
@@ -80,10 +91,24 @@ class _Group(dist.ProcessGroup):  # type: ignore[misc]
     def group_name(self) -> str:
         return str(dist.distributed_c10d._world.pg_names[self])
 
-    def _start(self, size_bytes: int, call: Any, *arguments: Any) -> _Work:
+    def _start(
+        self, size_bytes: int, call: Any, *arguments: Any, sender: int | None = None
+    ) -> _Work:
+        queue = self.link.collectives if sender is None else self.link.messages[sender]
         # The time is noted first, so that it is there when the other rank's real wait ends.
-        number = self.link.issue(self.rank(), size_bytes)
-        return _Work(self, number, call(*arguments))
+        number = queue.issue(self.rank(), self.link.duration_s(size_bytes))
+        return _Work(queue, number, call(*arguments))
+
+    def send(self, tensors: list[torch.Tensor], peer: int, tag: int) -> _Work:
+        return self._start(
+            tensors[0].nbytes, self.gloo.send, tensors, peer, tag, sender=self.rank()
+        )
+
+    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int) -> _Work:
+        return self._start(tensors[0].nbytes, self.gloo.recv, tensors, peer, tag, sender=peer)
+
+    def broadcast(self, tensors: list[torch.Tensor], opts: Any) -> _Work:
+        return self._start(tensors[0].nbytes, self.gloo.broadcast, tensors, opts)
 
     def allreduce(self, tensors: list[torch.Tensor], opts: Any) -> _Work:
         return self._start(tensors[0].nbytes, self.gloo.allreduce, tensors, opts)

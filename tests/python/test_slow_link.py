@@ -19,14 +19,16 @@ def end_times():
 
     def run(*collectives):
         links = module.Link(), module.Link()
-        links[1]._issued_s = links[0]._issued_s  # as after a fork
+        links[1].collectives._issued_s = links[0].collectives._issued_s  # as after a fork
         for rank, link in enumerate(links):
             link.latency_s, link.bytes_per_s = 1, 100
             for size_bytes, issued_s in collectives:
                 module.time = SimpleNamespace(monotonic=lambda now=issued_s[rank]: now)
-                link.issue(rank, size_bytes)
+                link.collectives.issue(rank, link.duration_s(size_bytes))
         last_first = reversed(range(len(collectives)))
-        first, second = zip(*([link.end_s(n) for link in links] for n in last_first), strict=True)
+        first, second = zip(
+            *([link.collectives.end_s(n) for link in links] for n in last_first), strict=True
+        )
         assert first == second
         return list(reversed(first))
 
