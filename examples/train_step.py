@@ -25,7 +25,7 @@ shape = (ranks, dist.get_world_size() // ranks)
 mesh = dist.init_device_mesh(device.type, shape, mesh_dim_names=("pp", "dp"))
 
 torch.manual_seed(0)
-sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
 config = AutoConfig.for_model("llama", num_hidden_layers=4, vocab_size=VOCABULARY, **sizes)
 model = AutoModelForCausalLM.from_config(config).to(device)
 

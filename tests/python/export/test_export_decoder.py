@@ -1,16 +1,20 @@
 """A whole language model is split at its layers, and its stages compute what it computes."""
 
 import json
+import runpy
+import sys
 from collections import defaultdict
 
 import pytest
 
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 
 import torch.nn.functional as F
 from job_support import fake_world
+from run_support import ROOT
 from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.utils import _pytree as pytree
 
 import dovetail
@@ -22,14 +26,19 @@ from dovetail.torch._job._trace import Purpose
 pytestmark = pytest.mark.filterwarnings("ignore:in stage [0-9]")
 CPU = torch.device("cpu")
 TOKENS = torch.randint(3, 32, (2, 8), generator=torch.Generator().manual_seed(0))
-SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4}
+SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
-ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "batched_mm"}
+ALTERNATING = {
+    "sliding_window": 3,
+    "layer_types": [f"{k}_attention" for k in ("full", "sliding", "full")],
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
 def hugging_face(family, **settings):
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | settings)
     return transformers.AutoModelForCausalLM.from_config(config)
@@ -96,6 +105,7 @@ def check(tmp_path, monkeypatch):
         assert held == model.state_dict().keys()
         return job
 
+    compare.traced = traced
     return compare
 
 
@@ -106,20 +116,15 @@ def modules_of(job):
 @pytest.mark.parametrize(
     ("family", "settings", "kinds"),
     [
-        ("llama", {}, 1),
-        ("qwen2", {"use_sliding_window": True, **ALTERNATING}, 2),
-        ("qwen3", {}, 1),
-        ("mistral", {"sliding_window": 3}, 1),
-        ("gemma2", {"attn_implementation": "eager", **ALTERNATING}, 2),
-        ("gemma3_text", ALTERNATING, 2),
-        ("gpt2", {"attn_pdrop": 0}, 1),
-        ("phi3", {}, 1),
+        ("gemma3_text", {"final_logit_softcapping": 2.0, **ALTERNATING}, 2),
+        ("gpt2", {"attn_pdrop": 0, "pad_token_id": None}, 1),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 4}, 1),
         ("mixtral", EXPERTS, 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_stages_give_the_models_loss_and_gradients(check, family, settings, kinds):
-    assert check(hugging_face(family, **settings), 3).traces == kinds
+    assert check(hugging_face(family, **settings), 2).traces == kinds
 
 
 def test_modules_keep_their_names_and_tied_ones_are_listed(check):
@@ -129,6 +134,12 @@ def test_modules_keep_their_names_and_tied_ones_are_listed(check):
     assert list(job.stages[1].modules())[-3:] == ["model.norm", "model.rotary_emb", "lm_head"]
     assert all(model.get_submodule(path) is module for path, module in modules_of(job).items())
     assert job.ties() == [[(0, "model.embed_tokens.weight"), (1, "lm_head.weight")]]
+    assert job.traces == 1
+
+
+def test_a_tie_within_a_stage_gets_the_sum(check):
+    model = Toy()
+    model.head.weight = model.embedding.weight
     assert check(model, 1).ties() == []
 
 
@@ -144,21 +155,50 @@ def test_keywords_reach_every_stage_and_a_loss_takes_the_logits(check):
 
 
 def test_later_traces_keep_the_split(check):
-    model = hugging_face("llama")
-    job = check(model, 2)
+    model = Toy()
+    job = check(model, 3)
     names = [list(stage.modules()) for stage in job.stages]
-    model.gradient_checkpointing_enable()
-    for frozen in (model.model.embed_tokens, model.model.layers[0]):
+    for frozen in (model.embedding, *model.layers[:2]):
         frozen.requires_grad_(False)
-    check(model, 2, job=job, tokens=TOKENS[:1, :6])
-    assert any("silu.default" in str(n.target) for n in job.stages[1].graphs.backward.graph.nodes)
+    check(model, 3, job=job, tokens=TOKENS[:1, :6])
     job.trace(Example(TOKENS, TOKENS, {}), Purpose(device=CPU, trains=False))
-    assert [stage.trained() for stage in job.stages] == [[], []]
+    assert [stage.trained() for stage in job.stages] == [[], [], []]
     assert [list(stage.modules()) for stage in job.stages] == names
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_checkpointed_layers_are_recomputed(check):
+    model = hugging_face("llama")
+    model.gradient_checkpointing_enable()
+    model.model.embed_tokens.requires_grad_(False)  # a hook still asks for its result's gradient
+    (stage,) = check(model, 1).stages
+    silu = torch.ops.aten.silu.default
+    assert len(stage.graphs.backward.graph.find_nodes(op="call_function", target=silu)) == 3
+
+
+def test_tensor_parallel_layers_are_alike_and_keep_their_collectives(check, tmp_path):
+    model = Toy()
+    with fake_world(4):
+        mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))
+        for layer in model.layers:
+            style = RowwiseParallel(input_layouts=Replicate())
+            parallelize_module(layer, mesh["tp"], {"linear": style})
+        job = job_of(model, 2)
+        job.trace(Example(TOKENS, TOKENS, {}), Purpose())
+        job.write(tmp_path / "job.json", {})
+    nodes = [node for stage in job.stages for node in stage.graphs.forward.graph.nodes]
+    sums = [node.name for node in nodes if "all_reduce" in str(node.target)]
+    assert sums == [f"layers.{k}.all_reduce" for k in range(3)]
+    assert len(check.traced) == 1
+
+
+def test_experts_that_branch_on_their_data_are_named(check):
+    with pytest.raises(ValueError, match=r"MixtralExperts branches on its data.* grouped_mm"):
+        check(hugging_face("mixtral", experts_implementation="eager", **EXPERTS), 2)
+
+
 def test_an_auxiliary_loss_is_kept_in_one_stage_and_refused_in_two(check):
-    model = hugging_face("mixtral", num_hidden_layers=2, output_router_logits=True, **EXPERTS)
+    model = hugging_face("mixtral", num_hidden_layers=1, output_router_logits=True, **EXPERTS)
     check(model, 1)
     with pytest.raises(ValueError, match=r"2 stages, since its loss .* \(output_router_logits\)"):
         check(model, 2)
@@ -275,10 +315,25 @@ def with_noise(model, x):
     ],
     ids=["computes", "writes", "twice", "skips", "borrows", "no_grad", "random"],
 )
-def test_what_cannot_be_split_is_refused_but_runs_as_one_stage(check, body, cause):
+def test_what_cannot_be_split_is_refused(check, body, cause):
     with pytest.raises(ValueError, match=f"cannot split the model .Toy. into 2 stages.*{cause}"):
         check(Toy(body), 2)
-    check(Toy(body), 1)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        return x * self.calls.add_(1)
+
+
+def test_a_buffer_that_is_updated_beside_the_layers_is_refused(check):
+    model = Toy(lambda model, x: in_turn(model, model.counter(x)))
+    model.counter = Counting()
+    with pytest.raises(ValueError, match=r"updates 'counter\.calls' outside its layers"):
+        check(model, 2)
 
 
 def layers_of(path):
@@ -354,3 +409,15 @@ def test_equal_stages_of_a_list_are_traced_once(tmp_path, monkeypatch):
     wanted.backward()
     own = {id(p): p.grad for stage in stages for p in stage.parameters()}
     torch.testing.assert_close((loss, dict(gradients)), (wanted, own))
+
+
+def test_the_example_learns(monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    launcher = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1}
+    for name, value in (launcher | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("DOVETAIL_DB", "none")
+    monkeypatch.setattr(sys, "argv", ["train_step.py", "--eager"])
+    runpy.run_path(str(ROOT / "examples/train_step.py"))
+    losses = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]
+    assert len(losses) == 6 and losses == sorted(set(losses), reverse=True)

@@ -47,7 +47,7 @@ class Runs(Generic[T]):
         for earlier in self._runs:
             if _is_alike(earlier, call, modules, attributes):
                 return earlier.outcome
-        with _watching_reads() as names, _keeping_tensors(modules):
+        with _watching_reads() as names:
             outcome = run()
         read = [
             {name: own.get(name, _ABSENT) for name in names[id(each)] | _STRUCTURE}
@@ -76,21 +76,6 @@ def _watching_reads() -> Iterator[dict[int, set[str]]]:
 
     with mock.patch.object(nn.Module, "__getattribute__", read):
         yield names
-
-
-@contextmanager
-def _keeping_tensors(modules: list[nn.Module]) -> Iterator[None]:
-    """Takes back the fake tensors that a run leaves in attributes."""
-    before = [(vars(module), dict(vars(module))) for module in modules]
-    try:
-        yield
-    finally:
-        for attributes, earlier in before:
-            for name in [name for name, value in attributes.items() if isinstance(value, Tensor)]:
-                if name in earlier:
-                    attributes[name] = earlier[name]
-                else:
-                    del attributes[name]
 
 
 def _is_alike(
@@ -123,7 +108,7 @@ class _Match:
 
     def equal(self, a: Any, b: Any, depth: int = 0) -> bool:
         if id(a) in self.partners:
-            return self.partners[id(a)] is b
+            return bool(self.partners[id(a)] is b)
         if type(a) is not type(b) or depth > _DEEPEST:
             return False
         if isinstance(a, list | tuple):
@@ -153,7 +138,7 @@ def _contents(value: Any) -> list[Any] | None:
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    kind = type(value)
+    kind: Any = type(value)
     is_plain = kind.__new__ is object.__new__ and kind.__eq__ is object.__eq__
     if is_plain and not getattr(kind, "__slots__", ()):
         return [getattr(value, "__dict__", id(value))]

@@ -6,14 +6,17 @@ positions. Whatever else a later stage needs is passed along the pipeline.
 
 from __future__ import annotations
 
+import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._export._calls import read_call
 from ._graphs import StageGraphs
@@ -65,7 +68,7 @@ class Decoder:
         whole = self._whole.held_for(purpose)
         held = {name: whole[first] for name, first in self._first_names.items()}
         try:
-            with blamed(f"trace {self._label}", inputs, passing=Unsplittable):
+            with blamed(f"trace {self._label}", inputs, passing=Unsplittable), _naming_branches():
                 parts = self._trace_parts(held, (inputs[0], targets, keywords), purpose)
             if len(self.stages) < self._count:
                 self._divide(parts.parts, balance([part.graphs for part in parts.parts]))
@@ -90,9 +93,10 @@ class Decoder:
     def _check_updates(self, parts: list[Part]) -> None:
         takers = Counter(key for part in parts for key in self._renamed(part).takes)
         for part in map(self._renamed, parts):
+            own = 1 if part.is_whole else 2  # the first and the last part hold the same modules
             for key, node in zip(part.takes, part.graphs.inputs, strict=True):
-                if node in part.graphs.updates and takers[key] > 1:
-                    raise Unsplittable(f"{part.name} updates '{key}', which other modules hold too")
+                if node in part.graphs.updates and takers[key] > own:
+                    raise Unsplittable(f"it updates '{key}', which a layer shares")
 
     def _renamed(self, part: Part) -> Part:
         """A tied tensor is one value, whichever name a part has for it."""
@@ -172,6 +176,22 @@ class Decoder:
             if is_repeatable and at_hand.issuperset(one.reads()):
                 derived.add(key)
         return derived
+
+
+@contextmanager
+def _naming_branches() -> Iterator[None]:
+    """The user has not written the model, and so needs to be told where it cannot be traced."""
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        callers = [
+            frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
+        ]
+        kinds = [type(caller).__name__ for caller in callers if isinstance(caller, nn.Module)]
+        raise ValueError(
+            f"{kinds[-1] if kinds else 'it'} branches on its data. Experts need an implementation "
+            "that does not, such as grouped_mm; a rotary embedding may need position_ids left out"
+        ) from error
 
 
 def _is_shared(unit: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ..._graph_file import Record
+from ..._options import Option
 from .._export._graph import DEFAULT_UNKNOWN_SIZE, first_guessed_shape, require_count
 from ._alike import Runs
 from ._balance import Balancer
@@ -126,16 +127,16 @@ def export_job(
         ranks_per_host=ranks_per_host,
         unknown_size=unknown_size,
     )
-    hardware = {key: _beside(target, fields[key]) for key in ("device", "network") if key in fields}
-    balancer = Balancer(lambda: {"db": "none", **hardware})
+    hardware = {key: _beside(target, fields.get(key)) for key in ("device", "network")}
+    balancer = Balancer(lambda: {"db": "none"} | hardware)
     job.trace(Example(inputs, targets, keywords or {}), Purpose(is_compiled=fusion), balancer)
     job.write(target, fields)
     return target
 
 
-def _beside(job: Path, name: str) -> Path | str:
+def _beside(job: Path, name: str | None) -> Option:
     """A job's device or network is a file relative to the job's, or else a built-in name."""
-    return job.parent / name if (job.parent / name).is_file() else name
+    return job.parent / name if name and (job.parent / name).is_file() else name
 
 
 def job_fields(

@@ -91,8 +91,8 @@ def join(
 def copy_of(
     graphs: StageGraphs, inputs: Sequence[Slot], device: torch.device | None
 ) -> StageGraphs:
-    takes = {("input", position): slot for position, slot in enumerate(inputs)}
-    gives = {("output", position): position for position in range(len(graphs.outputs))}
+    takes: dict[Hashable, Slot] = {("input", k): slot for k, slot in enumerate(inputs)}
+    gives: dict[Hashable, int] = {("output", k): k for k in range(len(graphs.outputs))}
     trained = [key for key, position in gives.items() if graphs.output_gradients[position]]
     return join([Part("", graphs, list(takes), gives)], takes, list(gives), trained, device)
 

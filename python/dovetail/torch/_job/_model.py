@@ -109,7 +109,7 @@ class Model:
 
 def _lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
     """The outermost lists of modules, by name."""
-    found = {}
+    found: dict[str, nn.ModuleList] = {}
     for name, child in module.named_children():
         if not isinstance(child, nn.ModuleList):
             found |= _lists(child, f"{prefix}{name}.")

@@ -11,7 +11,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ._alike import Runs
@@ -116,8 +118,13 @@ class PartTracer:
         call = self._call(functools.partial(method, found), self._model.others, extra)
         trace = functools.partial(trace_in, found.mode, call)
         self._add(name, trace, [*call.held, *self._data, *ends], giver)
-        if self._traced[-1].first.graphs.updates:
-            raise Unsplittable("it updates a buffer outside its layers")
+        graphs = self._traced[-1].first.graphs
+        for buffer, node in zip(call.held, graphs.inputs, strict=False):
+            # Such an update is left out, which shows only if the buffer is saved or read again.
+            if node in graphs.updates and (
+                not _is_only_overwritten(node) or buffer in self._model.module.state_dict()
+            ):
+                raise Unsplittable(f"it updates '{buffer}' outside its layers")
 
     def _add_layer(self, index: int, found: Survey) -> None:
         name, layer = self._model.layer_names[index], self._model.layers[index]
@@ -191,6 +198,11 @@ class PartTracer:
         masks = [traced.first.masks for traced in self._traced]
         doubt = max([doubt, *(traced.first.doubt for traced in self._traced)])
         return Parts(parts[::-1], self._slots, trained, last.first.result, masks, doubt)
+
+
+def _is_only_overwritten(buffer: Node) -> bool:
+    copy = torch.ops.aten.copy.default
+    return all(user.target is copy and user.args[1] is not buffer for user in buffer.users)
 
 
 def _outline(tree: Any) -> Any:

@@ -184,8 +184,20 @@ def holding(holders: Mapping[str, nn.Module], held: Mapping[str, Tensor]) -> Ite
     with contextlib.ExitStack() as stack:
         for prefix, module in holders.items():
             own = {name: held[prefix + name] for name in held_tensors(module)}
+            for part in module.modules():
+                for fields in (vars(part), part._buffers):
+                    stack.callback(_restore_tensors, fields, dict(fields))
             stack.enter_context(_reparametrize_module(module, own, tie_weights=True))
         yield
+
+
+def _restore_tensors(fields: dict[str, Any], earlier: Mapping[str, Any]) -> None:
+    """Takes back the fake tensors that a module has cached."""
+    for name in [name for name, value in fields.items() if isinstance(value, Tensor)]:
+        if name in earlier:
+            fields[name] = earlier[name]
+        else:
+            del fields[name]
 
 
 def trace_in(mode: Mode, call: StageCall, unneeded: Collection[int]) -> Trace:
