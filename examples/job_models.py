@@ -98,11 +98,13 @@ class Experts(nn.Module):
         scores, chosen = self.router(tokens).topk(per_token)
         choices = chosen.flatten()
         capacity = len(choices) // count
-        queues = (choices == torch.arange(count)[:, None]).cumsum(1, dtype=torch.int32)
+        experts = torch.arange(count, device=tokens.device)
+        queues = (choices == experts[:, None]).cumsum(1, dtype=torch.int32)
         turn = queues.gather(0, choices[None])[0] - 1
         places = torch.where(turn < capacity, choices * capacity + turn, count * capacity)
         sources = choices.new_zeros(count * capacity + 1)  # the extra place takes the dropped
-        sources = sources.scatter(0, places, torch.arange(len(choices)) // per_token)[:-1]
+        owners = torch.arange(len(choices), device=tokens.device) // per_token
+        sources = sources.scatter(0, places, owners)[:-1]
         shares = scores.float().softmax(-1) * (turn < capacity).view_as(scores)
         return shares.to(tokens.dtype), places.clamp(max=count * capacity - 1), sources
 

@@ -29,6 +29,11 @@ class Draws(TorchDispatchMode):
         super().__init__()
         self._numbers: dict[str, int] = {}  # by the name of the node
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo skips the bodies of flex_attention and torch.cond, which need it."""
+        return True
+
     @contextmanager
     def watch(self) -> Iterator[None]:
         state = torch.get_rng_state()

@@ -181,7 +181,14 @@ def _inline_numbers(joint: GraphModule) -> None:
 def _drop_copies(graph: Graph) -> None:
     """Tracing adds aliases, and a clone of each input and output. Few of them change anything."""
     output = graph.output_node()
-    inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
+    placeholders = graph.find_nodes(op="placeholder")
+    inputs = {_storage(node) for node in placeholders}
+    # A buffer's copy keeps its value for the backward, while later forwards write to the buffer.
+    written = {
+        placeholders[role.mutated_input.idx]
+        for role in pytree.tree_leaves(output.meta["desc"])
+        if isinstance(role, InputMutationAOTOutput)
+    }
     for node in list(graph.nodes):
         if node.target is _aten.clone.default:
             source = node.args[0]
@@ -190,7 +197,7 @@ def _drop_copies(graph: Graph) -> None:
                 # The first part of a split has a clone's layout, but holds all the others too.
                 is_idle &= _size(node) == _size(source)
             else:
-                is_idle = source.op == "placeholder"
+                is_idle = source.op == "placeholder" and source not in written
             is_idle &= _layout(node) == _layout(source)
             if is_idle and source.op == "placeholder":
                 inputs.add(_storage(node))  # the views of the clone become the input's

@@ -33,6 +33,8 @@ class Sharding:
     shards: dist.ProcessGroup | None = None
     replicas: tuple[dist.ProcessGroup, ...] = ()
     dim: int = 0  # the one that is split
+    # Tensor-parallel ranks hold parts of different shapes, yet need graphs of the same operators.
+    always_pads: bool = False
     mesh: Any = field(default=None, compare=False)  # what `shard` gave
 
     @staticmethod
@@ -50,6 +52,8 @@ class Sharding:
         *replicas, shards = (group if group and group.size() > 1 else None for group in groups)
         copies = tuple(filter(None, replicas))
         by_rows = Sharding(parameter.shape, parameter.dtype, shards, copies, mesh=mesh)
+        if shards and (spec := parameter.spread) and spec.shape[0] % spec.num_shards_map[0]:
+            return replace(by_rows, always_pads=True)
         if shards is None or not by_rows.is_wasteful():
             return by_rows
         # FSDP2 pads only rows, so another dimension must divide evenly.
@@ -132,7 +136,7 @@ def _gather_for_users(chain: _Chain, whole: torch.Tensor, sharding: Sharding) ->
                 chain.add("interleave", _aten.permute.default, order)
                 chain.make_dense(whole.dtype, "copy")
                 chain.add("whole", _aten.view.default, list(whole.shape))
-        if chain.end.meta["val"].shape != whole.shape:
+        if chain.end.meta["val"].shape != whole.shape or sharding.always_pads:
             chain.add("trim", _aten.slice.Tensor, 0, 0, whole.size(0))
     for user in users:
         user.replace_input_with(node, chain.end)
@@ -148,7 +152,7 @@ def _reduce(chain: _Chain, sharding: Sharding) -> None:
     if group:
         if dim:
             chain.add("rows", _aten.view.default, [group.size() * shape[0], *shape[1:]])
-        elif missing := sharding.padded_rows() - sharding.shape[0]:
+        elif (missing := sharding.padded_rows() - sharding.shape[0]) or sharding.always_pads:
             padding = [0] * (2 * len(shape) - 1) + [missing]
             chain.add("pad", _aten.constant_pad_nd.default, padding)
         chain.exchange("scatter", _c10d.reduce_scatter_tensor, group, "avg", group.size())

@@ -200,6 +200,16 @@ def _restore_tensors(fields: dict[str, Any], earlier: Mapping[str, Any]) -> None
             del fields[name]
 
 
+def _refuse_assignments(holders: Mapping[str, nn.Module], held: Mapping[str, Tensor]) -> None:
+    for prefix, module in holders.items():
+        for name, buffer in module.named_buffers():
+            if held.get(prefix + name, buffer) is not buffer:
+                raise ValueError(
+                    f"it assigns to the buffer '{prefix}{name}', which no graph would repeat; "
+                    "change the buffer in place, as with copy_()"
+                )
+
+
 def trace_in(mode: Mode, call: StageCall, unneeded: Collection[int]) -> Trace:
     device = call.purpose.device
     kernels, draws = GpuKernels(stands_in=device is None), Draws()
@@ -236,7 +246,8 @@ class _FlatStage(nn.Module):
         call, remaining = self.call, iter(tensors)
         held = {name: slot.wrap(next(remaining)) for name, slot in call.held.items()}
         self.swap.close()
-        self.swap.enter_context(holding(call.holders or parts(call.module, call.loss), held))
+        holders = call.holders or parts(call.module, call.loss)
+        self.swap.enter_context(holding(holders, held))
         arguments, keywords, targets = pytree.tree_map_only(
             Slot,
             lambda slot: slot.wrap(next(remaining).clone()),  # a stage may write to its inputs
@@ -251,6 +262,8 @@ class _FlatStage(nn.Module):
             result = call.loss(result, *targets)
             if isinstance(result, DTensor):  # it may be a partial sum
                 result = result.full_tensor()
+        if call.purpose.device is not None:
+            _refuse_assignments(holders, held)
         self.result = as_slots(result)
         outputs = [
             out.to_local() if isinstance(out, DTensor) else out for out in tensors_in(result)
