@@ -53,6 +53,11 @@ def split(batch: Example, example: Example, count: int) -> list[Example]:
         for name, value in batch.keywords.items()
         if _rows(value) != rows or _rows(example.keywords.get(name, example.inputs)) != example_rows
     }
+    for name, value in example.keywords.items():
+        if name not in batch.keywords and (_rows(value) or -1) == example_rows:
+            raise ValueError(
+                f"{name} has a row for each sample of the example, so each batch must give its own"
+            )
     cut = batch._replace(keywords={k: v for k, v in batch.keywords.items() if k not in shared})
     for name, leaf in _named(cut):
         if isinstance(leaf, Tensor) and leaf.dim() and (len(leaf) % count or not len(leaf)):
@@ -70,18 +75,31 @@ def split(batch: Example, example: Example, count: int) -> list[Example]:
     ]
 
 
-def tensors_for(
-    microbatch: Example, is_first: bool, is_last: bool, device: torch.device
-) -> list[Tensor]:
-    """What one stage takes, in the order of `Stage.data_inputs`."""
-    taken = Example(
+def _taken(microbatch: Example, is_first: bool, is_last: bool) -> Example:
+    return Example(
         microbatch.inputs if is_first else (),
         microbatch.targets if is_last else (),
         microbatch.keywords,
     )
-    for name, leaf in _named(taken):
+
+
+def require_data(microbatch: Example, is_first: bool, is_last: bool) -> None:
+    """The flags tell whether this rank has the first stage, and the last."""
+    for name, leaf in _named(_taken(microbatch, is_first, is_last)):
         if isinstance(leaf, Tensor) and leaf.is_meta:
             raise ValueError(f"{name} is on the meta device, but this rank needs its values")
+        if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but a step gives gradients only to its stages' "
+                "parameters; detach it, or make what computes it a part of a stage"
+            )
+
+
+def tensors_for(
+    microbatch: Example, is_first: bool, is_last: bool, device: torch.device
+) -> list[Tensor]:
+    """What one stage takes, in the order of `Stage.data_inputs`."""
+    taken = _taken(microbatch, is_first, is_last)
     leaves = pytree.tree_leaves((taken.inputs, taken.keywords, taken.targets))
     tensors = (local(leaf).detach() for leaf in leaves if isinstance(leaf, Tensor))
     return [x.to(device, non_blocking=x.is_cpu).contiguous() for x in tensors]

@@ -123,5 +123,7 @@ def _compile(body: Body, layouts: Sequence[Layout]) -> Function:
             outputs[place] = body.input_count + len(calls) - 1
     module = _module(Body(body.input_count, calls, outputs))
     with tracing(TracingContext(mode)):
-        function: Function = inductor_compile(module, [examples[: body.input_count]])
+        # A CUDA graph would overwrite one microbatch's results with the next one's.
+        options = {"triton.cudagraphs": False}
+        function: Function = inductor_compile(module, [examples[: body.input_count]], options)
     return function

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch.fx import Graph
 
 from ..._graph_file import Record
 from ..._library import TextFunction, encode
 from ..._options import Option, command_options, database_of
 from ..._sqlite_guard import using_sqlite
 from ..._step import StepPlan, step_plan
+from .._export._trust import name_of
 from .._job._balance import Balancer
 from .._job._job import Example, Job
 from .._job._stage import Stage
@@ -57,11 +58,13 @@ class Planner:
         )
         job.trace(example, Purpose(device=world.device, trains=trains), balancer)
         _require_one_loss(job.stages[-1])
+        if self._first is None:
+            world.require_alike("parameters", list(_sharded_shapes(job)))
         with tempfile.TemporaryDirectory(prefix="dovetail.") as temporary:
             is_saved = self._settings.save and world.rank == 0 and trains
             path = Path((is_saved and self._settings.save) or temporary, "job.json")
             job.write(path, self._job_fields(), depends_on_values)
-            world.require_alike("trace", [_describe(stage) for stage in job.stages])
+            _match_traces(job.stages, world)
             answer = world.combine(
                 "plan", None, lambda _: self._ask(path, trains, bool(is_saved), measurements)
             )
@@ -103,10 +106,39 @@ def _require_one_loss(last: Stage) -> None:
         raise ValueError(f"the loss must be one number, but it is {', '.join(map(str, results))}")
 
 
-def _describe(stage: Stage) -> str:
-    """Sizes and constants may differ between ranks, since each runs its own nodes."""
-    nodes = [*stage.graphs.forward.graph.nodes, *stage.graphs.backward.graph.nodes]
-    calls = [node for node in nodes if node.op == "call_function"]
-    text = repr([(node.name, str(node.target), node.all_input_nodes) for node in calls])
-    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
-    return f"traces stage {stage.index} to {len(calls)} operators with the digest {digest}"
+def _sharded_shapes(job: Job) -> Iterator[str]:
+    for stage in job.stages:
+        tensors = stage.tensors()
+        for name, sharding in stage.shardings.items():
+            if sharding.shards or sharding.replicas:
+                whole = f"{sharding.dtype} {list(tensors[name].shape)}"
+                yield f"shards '{name}' of stage {stage.index} as {whole}"
+
+
+def _match_traces(stages: Sequence[Stage], world: World) -> None:
+    """Gives each node its name on the first rank, whose trace is planned.
+
+    Names, sizes and constants may differ, as where each rank takes its own slice of a tensor.
+    """
+    graphs = {
+        f"the {half} of stage {stage.index}": getattr(stage.graphs, half).graph
+        for stage in stages
+        for half in ("forward", "backward")
+    }
+    world.require_alike("trace", [fact for pair in graphs.items() for fact in _describe(*pair)])
+    results = (
+        f"gets {slot} from stage {s.index}" for s in stages for slot in slots_in(s.traced.result)
+    )
+    world.require_alike("stages' results", list(results), only_peers=True)
+    nodes = [node for graph in graphs.values() for node in graph.nodes]
+    names = world.combine("names", None, lambda _: [node.name for node in nodes])
+    for node, name in zip(nodes, names, strict=True):
+        node.name = name
+
+
+def _describe(label: str, graph: Graph) -> Iterator[str]:
+    numbers = {node: number for number, node in enumerate(graph.nodes)}
+    for node, number in numbers.items():
+        kind = name_of(node.target) if node.op == "call_function" else node.op
+        sources = [numbers[source] for source in node.all_input_nodes]
+        yield f"has {kind} of nodes {sources} as node {number} in {label}"

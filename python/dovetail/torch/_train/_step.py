@@ -227,6 +227,7 @@ class TrainStep(nn.Module):  # type: ignore[misc]
         try:
             batch = _batch.normalised(inputs, targets, keywords)
             microbatches = _batch.split(batch, self._example, count)
+            _batch.require_data(microbatches[0], world.holds(0), world.holds(-1))
             facts = self._facts(microbatches[0], trains)
         except ValueError as error:
             refusal = error
@@ -290,12 +291,18 @@ def _attach(root: nn.Module, path: str, module: nn.Module) -> None:
 
 def _find_device(job: Job, example: Example) -> torch.device:
     """That of the tensors, or of the default process group if none is on an accelerator."""
-    held = (tensor for stage in job.stages for tensor in stage.tensors().values())
+    held = [tensor for stage in job.stages for tensor in stage.tensors().values()]
     for leaf in (*pytree.tree_leaves(example), *held):
         if isinstance(leaf, Tensor) and leaf.device.type not in ("cpu", "meta"):
             return leaf.device
-    if dist.is_initialized() and "gloo" not in dist.get_backend():
-        if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and dist.is_initialized():
+        # Gloo alone serves both kinds of device. Beside NCCL, it leaves the choice to the model.
+        backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+        is_on_cpu = any(isinstance(each, nn.Parameter) and each.is_cpu for each in held)
+        if backends.get(accelerator.type, "gloo") != "gloo" and not (
+            is_on_cpu and "cpu" in backends
+        ):
             return torch.device(accelerator.type, torch.accelerator.current_device_index())
     return torch.device("cpu")
 

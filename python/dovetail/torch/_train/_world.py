@@ -74,10 +74,17 @@ class World:
         result: _T = self._exchange.combine(f"{topic} ({next(self._topics)})", own, merge)
         return result
 
-    def require_alike(self, topic: str, facts: Sequence[str]) -> None:
+    def require_alike(self, topic: str, facts: Sequence[str], *, only_peers: bool = False) -> None:
         """Inside `together`. Each fact completes a sentence that starts with a rank."""
-        if not self.combine(topic, _digest(facts), lambda all_: len(set(all_.values())) == 1):
-            self.combine(topic, facts, _name_difference)
+        period = self.width if only_peers else 1
+
+        def first_pair(digests: dict[int, int]) -> tuple[int, int] | None:
+            pairs = ((rank % period, rank) for rank in digests)
+            return next(((a, b) for a, b in pairs if digests[a] != digests[b]), None)
+
+        if pair := self.combine(topic, _digest(facts), first_pair):
+            own = facts if self.rank in pair else None
+            self.combine(topic, own, lambda by_rank: _name_difference(by_rank, *pair))
 
     def start(self) -> None:
         """Makes the groups between neighbouring stages, once those have been placed."""
@@ -105,9 +112,7 @@ def _digest(facts: Sequence[str]) -> int:
     return int.from_bytes(hashlib.blake2b("\n".join(facts).encode(), digest_size=7).digest(), "big")
 
 
-def _name_difference(by_rank: dict[int, Sequence[str]]) -> None:
-    (first, expected), *others = by_rank.items()
-    for rank, facts in others:
-        for one, other in itertools.zip_longest(expected, facts, fillvalue="has nothing more"):
-            if one != other:
-                raise ValueError(f"the ranks differ: rank {first} {one}, but rank {rank} {other}")
+def _name_difference(facts: dict[int, Sequence[str]], a: int, b: int) -> None:
+    for one, other in itertools.zip_longest(facts[a], facts[b], fillvalue="has nothing more"):
+        if one != other:
+            raise ValueError(f"the ranks differ: rank {a} {one}, but rank {b} {other}")
