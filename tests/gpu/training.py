@@ -134,10 +134,10 @@ class Check:
         text = f"{size_bytes / 1024:.0f} KiB; most time went to {', '.join(names[:3]) or 'nothing'}"
         return "passed" if "aten.mm" in names else "FAILED", text
 
-    def tune(self) -> Verdict:
-        script = Path(__file__).with_name("training_fsdp.py")
-        self.run("fsdp", sys.executable, script, self.kind, self.folder / "fsdp")
-        figures = json.loads((self.folder / "fsdp/figures.json").read_text())
+    def with_and_without(self, name: str) -> Verdict:
+        script = Path(__file__).with_name(f"training_{name}.py")
+        self.run(name, sys.executable, script, self.kind, self.folder / name)
+        figures = json.loads((self.folder / name / "figures.json").read_text())
         pairs = zip(figures["losses"], figures["default_losses"], strict=True)
         error = max(abs(got / wanted - 1) for got, wanted in pairs)
         holds, text = error <= TOLERANCES[self.kind]["losses"], f"the losses differ by {error:.1e}"
@@ -248,7 +248,8 @@ class Check:
             self.report(f"training, {name}", self.train, mode)
             if mode == "eager":  # it is quick, and compiling may use up the time
                 self.report("a recording by the collector", self.record)
-                self.report("FSDP2 with tune_fsdp() against without", self.tune)
+                self.report("FSDP2 with tune_fsdp() against without", self.with_and_without, "fsdp")
+        self.report("train_step() against eager", self.with_and_without, "step")
         self.report("eager with enable() against eager", self.same_training, "eager", "eager")
         for mode, reference in (("compiled", "eager"), ("enabled", "compiled")):
             name = f"{MODES[mode]} against {MODES[reference]}"

@@ -94,23 +94,27 @@ def _main(function, number, size, folder, arguments, environment):
         (folder / "failed").touch()
 
 
-def run_ranks(function, folder, *, size=2, may_fail=False, **arguments):
-    """Each rank's report. As under torchrun, when one rank fails the others are stopped."""
-    folder.mkdir(parents=True, exist_ok=True)
+def fork(target, *arguments):
+    """Starts a process from the server that enable_warm_up.py has prepared."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["enable_warm_up"])
-    environment = {"XDG_DATA_HOME": str(folder), "DOVETAIL_DB": ""}
-    ranks = [
-        context.Process(target=_main, args=(function, k, size, folder, arguments, environment))
-        for k in range(size)
-    ]
+    process = context.Process(target=target, args=arguments)
     here = Path(__file__).parent
     paths = [str(here), str(here.parents[1] / "python"), os.environ.get("PYTHONPATH", "")]
     server = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    with mock.patch.dict(os.environ, server, PYTHONPATH=os.pathsep.join(filter(None, paths))):
+        process.start()
+    return process
+
+
+def run_ranks(function, folder, *, size=2, may_fail=False, **arguments):
+    """Each rank's report. As under torchrun, when one rank fails the others are stopped."""
+    folder.mkdir(parents=True, exist_ok=True)
+    environment = {"XDG_DATA_HOME": str(folder), "DOVETAIL_DB": ""}
+    ranks = []
     try:
-        with mock.patch.dict(os.environ, server, PYTHONPATH=os.pathsep.join(filter(None, paths))):
-            for rank in ranks:
-                rank.start()
+        for k in range(size):
+            ranks.append(fork(_main, function, k, size, folder, arguments, environment))
         deadline = time.monotonic() + TIMEOUT_S
         while any(rank.is_alive() for rank in ranks) and not (folder / "failed").exists():
             assert time.monotonic() < deadline, "the ranks hang"

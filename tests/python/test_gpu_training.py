@@ -29,7 +29,7 @@ def test_a_rehearsal_trains_predicts_and_saves(tmp_path):
     result = start(sys.executable, training.__file__, tmp_path, "--rehearse", "--seconds=1200")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("This is a rehearsal on the CPU")
-    assert "8 passed, 1 skipped, 0 failed" in result.stdout
+    assert "9 passed, 1 skipped, 0 failed" in result.stdout
     assert (tmp_path / "training.txt").read_text() == result.stdout
     pattern = r"shown +(.*): predicted ([\d.]+) \w+, measured ([\d.]+)"
     shown = {name: (float(a), float(b)) for name, a, b in re.findall(pattern, result.stdout)}

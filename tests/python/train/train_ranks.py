@@ -1,48 +1,48 @@
-"""Runs tests on gloo ranks, which are forked once and then take one test after another."""
+"""Runs tests on gloo ranks that take one after another, since a process's first trace is slow."""
 
+import atexit
 import functools
-import gc
 import importlib
-import multiprocessing
 import os
 import tempfile
 import time
 import traceback
-import warnings
 from datetime import timedelta
+from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+from enable_support import fork
 
 HANG_S = 300
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "torch._inductor.compile_fx", "torch.distributed.tensor.parallel"]
-)
 _worlds = {}
 
 
+def meet_locally(rank, size, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    return dist.FileStore(f"{folder}/store", size)
+
+
 class Ranks:
-    def __init__(self, size):
+    """Each calls `meet` first, which returns the store."""
+
+    def __init__(self, size, meet=meet_locally):
         self._folder = tempfile.TemporaryDirectory(prefix="dovetail-ranks-")
-        self.processes, self._pipes = [], []
+        self._processes, self._pipes = [], []
+        atexit.register(self.close)
         for rank in range(size):
-            own, other = _context.Pipe()
-            arguments = (other, self._folder.name, rank, size)
-            self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
-            self.processes[-1].start()
+            own, other = Pipe()
+            self._processes.append(fork(_serve, other, meet, rank, size, self._folder.name))
             self._pipes.append(own)
             other.close()
 
-    def start(self, function, **arguments):
+    def run(self, function, awaited=None, **arguments):
+        """The results of the awaited ranks. It fails as soon as one does, as others may hang."""
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, arguments))
-
-    def results(self, ranks=None):
-        """Fails as soon as one of these ranks does, since the others may wait for it."""
-        pending = {self._pipes[rank]: rank for rank in ranks or range(len(self._pipes))}
+        pending = {self._pipes[rank]: rank for rank in awaited or range(len(self._pipes))}
         results, deadline = {}, time.monotonic() + HANG_S
         while pending:
             ready = wait(pending, deadline - time.monotonic())
@@ -54,54 +54,40 @@ class Ranks:
         return [results[rank] for rank in sorted(results)]
 
     def close(self):
-        for process in self.processes:
+        for process in self._processes:
             process.kill()
             process.join()
         self._folder.cleanup()
 
 
-def _serve(pipe, folder, rank, size):
-    gc.freeze()
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "DOVETAIL_DB": "none"}
-    torch.set_num_threads(1)
-    store, timeout = dist.FileStore(f"{folder}/store", size), timedelta(seconds=HANG_S)
+def _serve(pipe, meet, rank, size, folder):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DOVETAIL_DB": "none"}
+    store, timeout = meet(rank, size, folder), timedelta(seconds=HANG_S)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     while True:
         module, name, arguments = pipe.recv()
         try:
             function = getattr(importlib.import_module(module), name)
             torch.manual_seed(0)
-            with warnings.catch_warnings():
-                pipe.send((None, getattr(function, "__wrapped__", function)(**arguments)))
+            pipe.send((None, getattr(function, "__wrapped__", function)(**arguments)))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
 
 
-def run_on(size, function, **arguments):
-    """Each rank's result. A failure leaves the next test new ranks."""
-    if size not in _worlds:
-        _worlds[size] = Ranks(size)
-    try:
-        _worlds[size].start(function, **arguments)
-        return _worlds[size].results()
-    except BaseException:
-        _worlds.pop(size).close()
-        raise
-
-
 def on_ranks(size):
-    """The test runs on each of so many ranks. Its arguments must survive pickling."""
+    """The test runs on each of so many ranks. A failure leaves the next test new ones."""
 
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            run_on(size, test, **arguments)
+            if size not in _worlds:
+                _worlds[size] = Ranks(size)
+            try:
+                _worlds[size].run(test, **arguments)
+            except BaseException:
+                _worlds.pop(size).close()
+                raise
 
         return run
 
     return decorate
-
-
-def close_worlds():
-    while _worlds:
-        _worlds.popitem()[1].close()
