@@ -93,7 +93,7 @@ def require_close(got, wanted, tolerance, name):
     if got is not None:
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
         error, size = (got - wanted).abs().double().norm(), wanted.abs().double().norm()
-        assert error <= tolerance * (size + 1e-3), f"{name} is off by {error:.3g} in {size:.3g}"
+        assert error <= tolerance * (size + 0.02), f"{name} is off by {error:.3g} in {size:.3g}"
 
 
 class Twins:

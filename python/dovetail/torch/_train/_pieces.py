@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
 from ..._graph_file import Record
@@ -233,11 +234,12 @@ class Pieces:
             [places[number] for number in writes],
         )
         layouts = [layout for number in (*reads, *writes) if (layout := nodes[number].layout)]
-        # One kernel has nothing to be fused with.
+        # One kernel has nothing to be fused with, but flex_attention is one only if compiled.
+        has_body = any(isinstance(call.target, HigherOrderOperator) for call in body.calls)
         is_compiled = (
             self._compiles
             and not nodes[part[0]].is_eager
-            and sum(not nodes[number].is_view for number in calls) > 1
+            and (has_body or sum(not nodes[number].is_view for number in calls) > 1)
             and len(layouts) == len(reads) + len(writes)
         )
         return Run(self._functions.make(body, layouts if is_compiled else None), reads, writes)
