@@ -156,7 +156,7 @@ def fsdp_parameter_groups(state: Any) -> list[Any]:
 def backend_timeouts(
     groups: Iterable[Any], device: torch.device, timeout: timedelta
 ) -> Iterator[None]:
-    """Gives these groups a timeout for a while. One that is written in Python has no such setting."""
+    """Gives these groups a timeout for a while. One written in Python has no such setting."""
     kind = torch.device(device.type)
     backends = [group._get_backend(kind) for group in groups if kind in group._device_types]
     before = [(each, each.options._timeout) for each in backends if hasattr(each, "options")]

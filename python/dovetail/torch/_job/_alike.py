@@ -119,7 +119,7 @@ class _Match:
         if a is b and not isinstance(a, types.MethodType | functools.partial):
             return True
         if isinstance(a, float):
-            return a.hex() == b.hex()
+            return bool(a.hex() == b.hex())
         if (contents := _contents(a)) is not None:
             return self.equal(contents, _contents(b), depth)
         try:

@@ -94,7 +94,7 @@ def _time_messages(program: Program, world: World) -> dict[tuple[int, int], int]
     times_ns = {}
     for stage, pieces in program.pieces.items():
         for node in pieces.nodes:
-            op, peer = node.record.get("op"), node.record.get("peer")
+            op, peer = node.record.get("op"), node.record.get("peer", stage)
             if (op, peer) not in ((RECEIVE, stage - 1), (SEND, stage + 1)):
                 continue
             if not (link := program.link(stage, peer)):

@@ -90,7 +90,8 @@ class Functions:
 
 
 def _module(body: Body) -> GraphModule:
-    graph, attributes = Graph(), {}
+    graph = Graph()
+    attributes: dict[str, Any] = {}
 
     def fetch(attribute: Attribute) -> Node:
         name = f"attribute_{len(attributes)}"

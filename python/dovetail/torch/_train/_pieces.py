@@ -174,8 +174,8 @@ class Pieces:
 
     def _expand(self, members: Sequence[int]) -> tuple[list[int], list[int]]:
         """What these nodes read from outside; and they in order, with what is remade for them."""
-        reads, calls, seen = [], [], set(members)
-        pending = list(reversed(members))
+        reads: list[int] = []
+        calls, seen, pending = [], set(members), list(reversed(members))
         while pending:
             source = next((n for n in self.nodes[pending[-1]].sources if n not in seen), None)
             if source is None:

@@ -85,7 +85,7 @@ class Planner:
             fields.setdefault("memory_bytes", int(_USABLE_SHARE * whole))
         return fields
 
-    def _ask(self, path: Path, trains: bool, is_saved: bool, measurements: Record | None) -> str:
+    def _ask(self, path: Path, trains: bool, is_saved: bool, measurements: Record | None) -> bytes:
         options: Mapping[str, Option] = {
             **options_for(self._world.device, self._settings),
             "cuts": "coarse",

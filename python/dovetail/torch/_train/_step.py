@@ -59,7 +59,7 @@ def train_step(
     """Plans a whole training step, and returns a module that runs this rank's part of it.
 
     Call it on every rank, with all the stages and the same arguments. Those up to `name` are as in
-    `export_job`, with one microbatch as the example. `shard` shards this rank's parameters in place.
+    `export_job`, with one microbatch as the example. `shard` shards the parameters in place.
 
     Args:
         fusion: Whether Inductor compiles the work between collectives.
@@ -223,7 +223,8 @@ class TrainStep(nn.Module):  # type: ignore[misc]
     ) -> tuple[list[Example], tuple[str, ...]]:
         """Returns once all ranks have the same kind of batch, and a plan for it."""
         world, count = self._world, self._job.layout["microbatches"]
-        refusal, facts = None, ("cannot cut its batch",)
+        refusal = None
+        facts: tuple[str, ...] = ("cannot cut its batch",)
         try:
             batch = _batch.normalised(inputs, targets, keywords)
             microbatches = _batch.split(batch, self._example, count)

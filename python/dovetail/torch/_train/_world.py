@@ -48,7 +48,7 @@ class World:
     def group_across(self, stages: Iterable[int]) -> dist.ProcessGroup | None:
         """This process's peers for these stages, or None if it is not among two or more.
 
-        The first call for a set of pipeline ranks makes their groups, so all processes must make it.
+        The first call for a set of pipeline ranks makes their groups, so every process makes it.
         """
         ranks = tuple(sorted({self.stage_to_rank[stage] for stage in stages}))
         if len(ranks) > 1 and ranks not in self._groups:
