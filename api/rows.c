@@ -107,6 +107,11 @@ void dt_rows_real(dt_rows *rows, double value, int decimals)
     add_cell(rows, DT_CELL_NUMBER, isfinite(value) ? text : NULL);
 }
 
+void dt_rows_unknown(dt_rows *rows)
+{
+    add_cell(rows, DT_CELL_UNKNOWN, "");
+}
+
 void dt_rows_bool(dt_rows *rows, bool value)
 {
     add_cell(rows, DT_CELL_BOOL, value ? "true" : "false");
@@ -132,7 +137,7 @@ static void write_cell(dt_writer *writer, const char *key, const char *cell)
     else if (*cell == DT_CELL_BOOL)
         dt_write_bool(writer, key, *text == 't');
     else
-        dt_write_string(writer, key, *cell == DT_CELL_EMPTY ? NULL : text);
+        dt_write_string(writer, key, *cell <= DT_CELL_UNKNOWN ? NULL : text);
 }
 
 void dt_rows_write(const void *result, dt_writer *writer)

@@ -13,6 +13,7 @@
 /* A cell's text is what CSV shows. Its kind lets a table show it better. */
 typedef enum {
     DT_CELL_EMPTY,
+    DT_CELL_UNKNOWN, /* empty too, but a table says so */
     DT_CELL_TEXT,
     DT_CELL_LONG_TEXT, /* such as a kernel's name, which can fill a screen */
     DT_CELL_BOOL,
@@ -52,6 +53,7 @@ void dt_rows_bytes(dt_rows *rows, int64_t size_bytes); /* likewise */
 void dt_rows_time(dt_rows *rows, int64_t time_ns);
 /* With `decimals` below 0, as many digits as it takes. */
 void dt_rows_real(dt_rows *rows, double value, int decimals);
+void dt_rows_unknown(dt_rows *rows);
 void dt_rows_bool(dt_rows *rows, bool value);
 DT_PRINTF(2, 3) void dt_rows_note(dt_rows *rows, const char *format, ...);
 

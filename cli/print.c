@@ -22,12 +22,10 @@ static void put_safely(const char *bytes, bool keeps_lines, FILE *stream)
     char *text = strdup(bytes);
     if (text)
         (void)dt_make_utf8(text, strlen(text));
-    for (const unsigned char *at = (const unsigned char *)(text ? text : "out of memory"); *at;
-         at++) {
-        bool is_c1_control = at[0] == 0xC2 && at[1] < 0xA0;
-        bool is_control = (*at < ' ' || *at == 0x7F) && !(keeps_lines && *at == '\n');
-        (void)putc(is_control || is_c1_control ? '?' : *at, stream);
-        at += is_c1_control;
+    for (const char *at = text ? text : "out of memory"; *at; at++) {
+        const size_t control = keeps_lines && *at == '\n' ? 0 : dt_control_length(at, 2);
+        (void)putc(control ? '?' : *at, stream);
+        at += control > 1;
     }
     free(text);
 }

@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { LONG_TEXT_BYTES = 96, SHOWN_BYTES = LONG_TEXT_BYTES + 1 };
 
@@ -14,6 +15,8 @@ enum { LONG_TEXT_BYTES = 96, SHOWN_BYTES = LONG_TEXT_BYTES + 1 };
 static const char *show(const char *cell, bool is_heading, char room[SHOWN_BYTES])
 {
     const char *text = cell + 1;
+    if (*cell == DT_CELL_UNKNOWN)
+        return "unknown";
     if (*cell == DT_CELL_BOOL)
         return *text == 't' ? "yes" : "no";
     if (*cell == DT_CELL_TIME && is_heading)
@@ -74,11 +77,22 @@ static void put_bytes(void *context, const char *bytes, size_t length)
     (void)fwrite(bytes, 1, length, context);
 }
 
+static void show_bytes(void *context, const char *bytes, size_t length)
+{
+    for (size_t i = 0; i < length; i++) {
+        const size_t control = dt_control_length(bytes + i, length - i);
+        (void)putc(control ? '?' : bytes[i], context);
+        i += control > 1;
+    }
+}
+
+/* A file or a program gets each name exactly, and a terminal gets no control characters. */
 static void print_csv(const dt_cells *list, size_t columns)
 {
+    dt_csv_sink *sink = isatty(STDOUT_FILENO) ? show_bytes : put_bytes;
     const char *cell = list->bytes;
     for (size_t i = 0; i < list->count; i++, cell = dt_cell_after(cell)) {
-        dt_csv_write_cell(cell + 1, put_bytes, stdout);
+        dt_csv_write_cell(cell + 1, sink, stdout);
         (void)putchar((i + 1) % columns ? ',' : '\n');
     }
 }

@@ -2,6 +2,7 @@
  * different GPU models or networks are never mixed. */
 #include "estimator/evidence.h"
 
+#include "core/io/named_file.h"
 #include "core/io/text.h"
 
 #include <stdarg.h>
@@ -85,7 +86,7 @@ static dt_status load_device(chooser *c, const char *name, dt_error *err)
         return DT_OK;
     }
     dt_status status = dt_device_load(name, &it->device, err);
-    if (status != DT_OK && c->all.count > 0 && !dt_hardware_is_file(name))
+    if (status != DT_OK && c->all.count > 0 && !dt_names_a_file(name))
         dt_error_append(err, ", or import measurements of it; the database has %s",
                         list_devices(c->all).text);
     DT_TRY(status);
@@ -101,8 +102,12 @@ static dt_status choose_device(chooser *c, const char *name, dt_error *err)
     dt_estimator *it = c->estimator;
     dt_evidence *evidence = c->evidence;
     const char *only = name ? NULL : only_named_device(c->all);
-    DT_TRY(load_device(c, only ? only : name, err));
-    if (only)
+    const char *meant = dt_device_meant(c->all, name, true);
+    DT_TRY(load_device(c, only ? only : meant, err));
+    if (meant != name)
+        it->device_note =
+            keep(c, "The costs are for %.80s, which the database has measured.", meant);
+    else if (only)
         it->device_note = keep(c,
                                "The costs are for %.80s, the only device that the database names; "
                                "--device chooses another.",
@@ -217,7 +222,7 @@ static void choose_default_network(chooser *c)
 static dt_status refuse_network(chooser *c, const char *name, dt_error *err)
 {
     name_list systems = list_systems(&c->evidence->calibration);
-    if (c->all.count > 0 && !dt_hardware_is_file(name))
+    if (c->all.count > 0 && !dt_names_a_file(name))
         dt_error_append(err, ", or a system that was measured with %.80s%s%s",
                         c->estimator->device_name, systems.text[0] ? ": " : "", systems.text);
     return DT_ERR_INPUT;
@@ -231,7 +236,7 @@ static dt_status choose_named_network(chooser *c, dt_hardware_request request, d
     if (evidence->system)
         return DT_OK;
     bool is_builtin = dt_network_find(request.network);
-    if (request.accepts_any_network && !is_builtin && !dt_hardware_is_file(request.network)) {
+    if (request.accepts_any_network && !is_builtin && !dt_names_a_file(request.network)) {
         it->network_note = keep(c,
                                 "The system '%.80s' is neither built in nor measured with %.80s, "
                                 "so the device's usual network, %s, stands in.",

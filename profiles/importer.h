@@ -18,6 +18,8 @@ typedef struct {
     int64_t exposed_nccl_ns; /* while an NCCL kernel runs and no other does */
     int64_t empty_kernels;   /* of length 0 */
     int64_t unattributed_kernels;
+    int64_t compute_ns, uncosted_ns;  /* of compute kernels, and of those in no operator's sample */
+    bool shares_correlations;         /* between threads, as where traces were merged */
     int64_t graph_launches, graph_ns; /* of CUDA graphs, and the time of the kernels in them */
     bool lacks_shapes;                /* operators launched kernels, and none has shapes */
     bool is_not_a_trace; /* after a failure: the file is of another kind, rather than broken */

@@ -4,7 +4,6 @@
 #include "estimator/calibration/calibration.h"
 #include "estimator/estimator.h"
 #include "profiles/db/lookup.h"
-#include "profiles/db/selection.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -327,25 +326,10 @@ static dt_status estimate(question *q, const char *device, dt_error *err)
     return status;
 }
 
-/* A name that is neither built in nor a file may be a part of one stored device's name. */
-static const char *whole_device_name(question *q)
-{
-    const char *name = q->request->options->device;
-    int64_t id = DT_UNKNOWN;
-    if (!name || !*name || dt_device_find(name) || dt_hardware_is_file(name) ||
-        q->devices.count == 0 || dt_devices_named(q->devices, name, &q->arena).count > 0 ||
-        dt_select_device(q->database, name, &id, NULL) != DT_OK)
-        return name;
-    for (size_t i = 0; i < q->devices.count; i++)
-        if (q->devices.items[i].id == id)
-            return q->devices.items[i].name;
-    return name;
-}
-
 static dt_status answer(question *q, dt_error *err)
 {
     DT_TRY(dt_devices_read(q->database, &q->arena, &q->devices, err));
-    const char *device = whole_device_name(q);
+    const char *device = dt_device_meant(q->devices, q->request->options->device, false);
     if (device)
         q->devices = dt_devices_named(q->devices, device, &q->arena);
     if (q->arena.failed)

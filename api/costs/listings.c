@@ -1,6 +1,7 @@
 /* The queries that only show what was measured: runs, top, diff, stragglers and sql. */
 #include "api/costs/answers.h"
 #include "core/base/statistics.h"
+#include "estimator/calibration/calibration.h"
 #include "profiles/db/diff.h"
 #include "profiles/db/listing.h"
 #include "profiles/db/stragglers.h"
@@ -65,36 +66,84 @@ dt_status dt_check_top(const dt_query_request *request, dt_error *err)
     return DT_OK;
 }
 
+/* The columns of dt_list_totals(). */
+enum { NAME, CALLS, TOTAL, WAIT, GRAND_TOTAL };
+
+static void add_time_if(dt_rows *rows, bool is_known, double time_ns)
+{
+    if (is_known)
+        dt_rows_time(rows, dt_nearest(time_ns));
+    else
+        dt_rows_unknown(rows);
+}
+
 static void add_total(dt_rows *rows, sqlite3_stmt *row, bool has_wait)
 {
-    enum { NAME, CALLS, TOTAL, WAIT, GRAND_TOTAL };
     double total_ns = sqlite3_column_double(row, TOTAL);
     dt_rows_time(rows, dt_nearest(total_ns));
     dt_rows_real(rows, 100 * total_ns / sqlite3_column_double(row, GRAND_TOTAL), 1);
     dt_rows_integer(rows, dt_sql_integer(row, CALLS));
     dt_rows_time(rows, dt_nearest(total_ns / (double)dt_max(1, dt_sql_integer(row, CALLS))));
     if (has_wait)
-        dt_rows_time(rows, dt_nearest(sqlite3_column_double(row, WAIT)));
+        add_time_if(rows, sqlite3_column_type(row, WAIT) != SQLITE_NULL,
+                    sqlite3_column_double(row, WAIT));
     dt_rows_long_text(rows, dt_sql_text(row, NAME));
+}
+
+/* A name stands for every stored spelling of its model, as it does for the estimator. */
+static bool select_model(dt_database *database, const char *name, dt_selection *selection)
+{
+    dt_arena arena = {0};
+    dt_device_list devices = {0};
+    if (dt_devices_read(database, &arena, &devices, NULL) == DT_OK)
+        devices = dt_devices_named(devices, name, &arena);
+    for (size_t i = 0; i < devices.count; i++)
+        dt_selection_add_device(selection, devices.items[i].id);
+    dt_arena_free(&arena);
+    return devices.count > 0;
+}
+
+static dt_status select_devices(dt_database *database, const char *name, dt_selection *selection,
+                                dt_error *err)
+{
+    return select_model(database, name, selection)
+               ? DT_OK
+               : dt_select_device(database, name, selection, err);
+}
+
+/* Two spellings of one model can be compared, so a stored name goes first. */
+static dt_status select_side(dt_database *database, const char *text, dt_selection *selection,
+                             dt_error *err)
+{
+    static const char prefix[] = "device:";
+    const dt_status status = dt_select_either(database, text, selection, err);
+    text += strncmp(text, prefix, strlen(prefix)) == 0 ? strlen(prefix) : 0;
+    return status == DT_ERR_INPUT && select_model(database, text, selection) ? DT_OK : status;
 }
 
 dt_status dt_answer_top(const dt_query_request *request, dt_database *database, dt_rows *rows,
                         dt_error *err)
 {
     const char *kind = kind_of(request);
-    dt_selection selection;
+    dt_selection selection = {DT_UNKNOWN, ""};
     DT_TRY(
         dt_select_run(database, dt_options_text(request->options, "run"), &selection.run_id, err));
-    DT_TRY(dt_select_device(database, request->options->device, &selection.device_id, err));
+    if (request->options->device)
+        DT_TRY(select_devices(database, request->options->device, &selection, err));
     bool has_wait = kind && strcmp(kind, "collective") == 0;
     dt_rows_columns(rows, "total_us percent calls mean_us");
     dt_rows_columns(rows, has_wait ? "wait_us name" : "name");
-    sqlite3_stmt *totals = dt_list_totals(database, kind, selection);
+    sqlite3_stmt *totals = dt_list_totals(database, kind, &selection);
     int64_t count = 0;
-    for (; dt_sql_row(database, totals); count++)
+    bool lacks_wait = false;
+    for (; dt_sql_row(database, totals); count++) {
+        lacks_wait |= has_wait && sqlite3_column_type(totals, WAIT) == SQLITE_NULL;
         if (count < request->limit)
             add_total(rows, totals, has_wait);
-    int64_t run_count = dt_count_runs(database, kind, selection);
+    }
+    if (lacks_wait)
+        dt_rows_note(rows, "A wait is known only where other ranks' traces have the same call.");
+    int64_t run_count = dt_count_runs(database, kind, &selection);
     if (run_count > 1)
         dt_rows_note(rows, "Summed over %" PRId64 " runs; --run chooses one.", run_count);
     note_rows_left_out(rows, count, request->limit);
@@ -140,8 +189,8 @@ dt_status dt_answer_diff(const dt_query_request *request, dt_database *database,
 {
     dt_selection before;
     dt_selection after;
-    DT_TRY(dt_select_either(database, request->operands[0], &before, err));
-    DT_TRY(dt_select_either(database, request->operands[1], &after, err));
+    DT_TRY(select_side(database, request->operands[0], &before, err));
+    DT_TRY(select_side(database, request->operands[1], &after, err));
     dt_arena arena = {0};
     dt_diff diff;
     dt_status status = dt_diff_compare(database, before, after, &arena, &diff, err);
@@ -154,19 +203,26 @@ dt_status dt_answer_diff(const dt_query_request *request, dt_database *database,
 static void add_verdict(dt_rows *rows, const char *run, const dt_rank_delay *ranks, size_t count)
 {
     enum { NAMED_RANKS = 16 };
-    char names[NAMED_RANKS * 24] = "";
+    dt_error names = {0};
     size_t stragglers = 0;
     int64_t matched = 0;
-    int length = 0;
-    for (size_t i = 0; i < count; i++) {
-        matched += ranks[i].collectives;
-        if (ranks[i].is_straggler && stragglers++ < NAMED_RANKS)
-            length += snprintf(names + length, sizeof names - (size_t)length, "%s%" PRId64,
-                               length ? ", " : "", ranks[i].rank);
+    bool are_numbered = true;
+    for (const dt_rank_delay *it = ranks; it < ranks + count; it++) {
+        matched += it->collectives;
+        if (!it->is_straggler || stragglers++ >= NAMED_RANKS)
+            continue;
+        are_numbered &= !it->label;
+        dt_error_append(&names, "%s", stragglers > 1 ? ", " : "");
+        if (it->label)
+            dt_error_append(&names, "%s", it->label);
+        else
+            dt_error_append(&names, "%" PRId64, it->rank);
     }
+    const char *noun = stragglers > 1 ? "ranks " : "rank ";
     if (stragglers)
-        dt_rows_note(rows, "In run '%s', the others wait for rank%s %s%s.", run,
-                     stragglers > 1 ? "s" : "", names, stragglers > NAMED_RANKS ? " and more" : "");
+        dt_rows_note(rows, "In run '%s', the others wait for %s%s%s.", run,
+                     are_numbered ? noun : "", names.message,
+                     stragglers > NAMED_RANKS ? " and more" : "");
     else
         dt_rows_note(rows, "In run '%s', no rank stands out.", run);
     if (!matched)
@@ -176,18 +232,24 @@ static void add_verdict(dt_rows *rows, const char *run, const dt_rank_delay *ran
 
 static void add_ranks(dt_rows *rows, const dt_rank_delay *ranks, size_t count)
 {
+    bool has_labels = false;
+    for (size_t i = 0; i < count; i++)
+        has_labels |= ranks[i].label != NULL;
     dt_rows_columns(rows, "rank straggler late_us times_last collectives waited_us compute_us "
                           "compute_ratio host");
+    dt_rows_columns(rows, has_labels ? "process" : "");
     for (const dt_rank_delay *it = ranks; it < ranks + count; it++) {
-        dt_rows_integer(rows, it->rank);
+        dt_rows_count(rows, it->rank);
         dt_rows_bool(rows, it->is_straggler);
-        dt_rows_time(rows, dt_nearest(it->late_ns));
+        add_time_if(rows, it->collectives > 0, it->late_ns);
         dt_rows_integer(rows, it->times_last);
         dt_rows_integer(rows, it->collectives);
-        dt_rows_time(rows, dt_nearest(it->waited_ns));
+        add_time_if(rows, it->collectives > 0, it->waited_ns);
         dt_rows_time(rows, dt_nearest(it->compute_ns));
         dt_rows_real(rows, it->compute_ratio, 3);
         dt_rows_text(rows, it->host);
+        if (has_labels)
+            dt_rows_text(rows, it->label);
     }
 }
 

@@ -136,6 +136,12 @@ static dt_status predict_rows(predictor *p, dt_table *table, dt_error *err)
         }
         add_row(p, &row.csv, cost);
     }
+    /* Other columns are simply passed on, unless one may have been meant for a default. */
+    const char *defaults = dt_table_note_defaults(table);
+    if (defaults) {
+        note_once(p, dt_table_note_skipped(table));
+        note_once(p, defaults);
+    }
     return DT_OK;
 }
 

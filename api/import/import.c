@@ -136,11 +136,13 @@ static dt_status import_file(importer *im, const dt_found_file *file, dt_error *
     dt_error why = {0};
     dt_status status = DT_OK;
     if (read_file(im, file, &profile, &why) == DT_OK) {
-        dt_stored stored;
+        dt_stored stored = {0};
         im->task->progress(im->task->context, true, "Importing file %zu of %zu: storing",
                            im->current + 1, im->list.files.count);
-        status = dt_database_add(im->database, &profile.batch, file->path,
-                                 dt_options_text(im->task->options, "run"), &stored, err);
+        /* A trace without kernels would make an empty run. */
+        if (dt_batch_measurements(&profile.batch) > 0 || profile.batch.kernels.count > 0)
+            status = dt_database_add(im->database, &profile.batch, file->path,
+                                     dt_options_text(im->task->options, "run"), &stored, err);
         if (status == DT_OK)
             dt_import_report_add(&im->report, file->path, &profile, &stored);
     } else if ((status = check_time(im, err)) == DT_OK) {
@@ -182,6 +184,7 @@ static dt_status import_all(importer *im, dt_imported *out, dt_error *err)
     DT_TRY(dt_database_open_until(options->database, DT_DATABASE_WRITE, im->deadline_ns,
                                   &im->database, err));
     DT_TRY(dt_list_files(im->task->paths.items, im->task->paths.count, &im->list, err));
+    im->report.hints = &im->hints;
     DT_TRY(dt_import_report_start(&im->report, &out->rows, err));
     dt_status status = add_and_commit(im, err);
     if (status != DT_OK) {

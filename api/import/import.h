@@ -1,7 +1,8 @@
 /* Adds traces, logs and tables to the cost database, for `dovetail import` and dt_import().
  *
  * walk.c turns the paths into a list of files. import.c has profiles/ read each of them, adds them
- * all in one transaction, and passes over those that are bad. report.c describes the ones taken. */
+ * all in one transaction, and passes over those that are bad. report.c describes the ones taken,
+ * and gaps.c warns of what they lack. */
 #ifndef DT_API_IMPORT_IMPORT_H
 #define DT_API_IMPORT_IMPORT_H
 

@@ -1,8 +1,5 @@
 #include "api/import/report.h"
 
-#include "estimator/hardware/hardware.h"
-#include "profiles/import/training_runs.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,103 +12,20 @@ dt_status dt_import_report_start(dt_import_report *report, dt_rows *rows, dt_err
     return report->json ? DT_OK : DT_NO_MEMORY(err);
 }
 
-void dt_import_report_note(dt_import_report *report, const char *text)
+static void add_note(dt_import_report *report, const char *text, bool is_remark)
 {
     const char *copy = dt_arena_text(&report->arena, text, strlen(text));
-    report->arena.failed |= !copy || !DT_APPEND(report->notes, copy);
+    report->arena.failed |= !copy || !DT_APPEND(report->notes, ((dt_import_note){copy, is_remark}));
 }
 
-static void note_count(dt_import_report *report, int64_t count, const char *what)
+void dt_import_report_note(dt_import_report *report, const char *text)
 {
-    char text[160];
-    (void)snprintf(text, sizeof text, "%s: %" PRId64 "; they are counted, but are no cost", what,
-                   count);
-    if (count > 0)
-        dt_import_report_note(report, text);
+    add_note(report, text, false);
 }
 
-/* The words are the same for all ranks of a job, so that they make one warning. */
-static void note_cuda_graphs(dt_import_report *report, const dt_trace_summary *trace)
+void dt_import_report_remark(dt_import_report *report, const char *text)
 {
-    if (trace->graph_launches == 0)
-        return;
-    bool is_most = trace->graph_ns > (trace->kernel_ns - trace->nccl_ns) / 2;
-    char text[512];
-    (void)snprintf(text, sizeof text,
-                   "%s of the work ran in CUDA graphs, which hide its operators, so it gives no "
-                   "costs; record a few steps without them: compile without "
-                   "mode=\"reduce-overhead\" (for \"max-autotune\", use "
-                   "\"max-autotune-no-cudagraphs\"), or give torchtitan "
-                   "--training.disable_cuda_graphs. The costs also hold with CUDA graphs on",
-                   is_most ? "most" : "some");
-    dt_import_report_note(report, text);
-}
-
-/* The runs are kept all the same, since a later release may know the device. */
-static void note_unknown_devices(dt_import_report *report, const dt_batch *batch)
-{
-    for (size_t i = 0; i < batch->recordings.count && batch->training_runs.count; i++) {
-        dt_device device;
-        dt_error why;
-        if (dt_device_load(dt_batch_spell(batch, batch->recordings.items[i].device), &device,
-                           &why) == DT_OK)
-            continue;
-        dt_error_prefix(&why, "some runs cannot be predicted, and so correct nothing");
-        dt_import_report_note(report, why.message);
-        return;
-    }
-}
-
-static void note_unknown_networks(dt_import_report *report, const dt_batch *batch)
-{
-    dt_arena arena = {0};
-    for (size_t i = 0; i < batch->training_runs.count; i++) {
-        const char *settings = dt_batch_spell(batch, batch->training_runs.items[i].settings);
-        dt_training run;
-        dt_network network;
-        dt_error why;
-        dt_arena_reset(&arena);
-        if (dt_training_from_settings(settings, &arena, &run, NULL) != DT_OK ||
-            !run.cluster.network || dt_network_load(run.cluster.network, &network, &why) == DT_OK)
-            continue;
-        dt_error_prefix(&why, "some runs correct nothing, unless their network is a system whose "
-                              "collectives the database has measured");
-        dt_import_report_note(report, why.message);
-        break;
-    }
-    dt_arena_free(&arena);
-}
-
-static void note_gaps(dt_import_report *report, const dt_profile *profile)
-{
-    const dt_batch *batch = &profile->batch;
-    const bool is_trace = profile->kind == DT_PROFILE_KINETO ||
-                          profile->kind == DT_PROFILE_NSIGHT || profile->kind == DT_PROFILE_CUPTI;
-    bool lacks_device = false, lacks_hosts = false;
-    for (size_t i = 0; i < batch->recordings.count; i++)
-        lacks_device |= !batch->recordings.items[i].device;
-    for (size_t i = 0; i < batch->collectives.count && !is_trace; i++)
-        lacks_hosts |= batch->collectives.items[i].hosts == DT_UNKNOWN;
-    if (profile->trace.lacks_shapes)
-        dt_import_report_note(
-            report, profile->kind == DT_PROFILE_KINETO
-                        ? "no shapes were recorded, so operators cannot be matched to a graph; "
-                          "record with torch.profiler.profile(record_shapes=True)"
-                        : "no shapes were recorded, so operators cannot be matched to a graph; "
-                          "record inside torch.autograd.profiler.emit_nvtx(record_shapes=True)");
-    note_cuda_graphs(report, &profile->trace);
-    note_unknown_devices(report, batch);
-    note_unknown_networks(report, batch);
-    note_count(report, profile->trace.empty_kernels, "kernels of length 0");
-    note_count(report, profile->table.empty_rows, "rows with a time or size of 0");
-    if (lacks_device && (!is_trace || profile->trace.kernels > 0))
-        dt_import_report_note(
-            report, "no device is named, so the times are stored under \"" DT_UNNAMED_DEVICE
-                    "\"; to name it, forget the run and import again with --device");
-    if (lacks_hosts)
-        dt_import_report_note(report,
-                              "the number of hosts is not stated; to set it, forget the run and "
-                              "import again with --hosts or --ranks-per-host");
+    add_note(report, text, true);
 }
 
 static void write_if_known(dt_writer *writer, const char *key, int64_t value, int64_t unknown)
@@ -192,7 +106,7 @@ static void write_line(const dt_import_report *report, const char *path, const d
     dt_writer writer;
     dt_write_start(&writer, report->json);
     dt_write_string(&writer, "file", slash ? slash + 1 : path);
-    if (profile->kind == DT_PROFILE_NCCL_LOG) {
+    if (profile->log.tables.count) {
         write_log_table(&writer, &profile->log.tables.items[table]);
     } else {
         if (profile->kind == DT_PROFILE_TABLE)
@@ -206,11 +120,11 @@ static void write_line(const dt_import_report *report, const char *path, const d
     }
     dt_write_string(&writer, "path", path);
     dt_write_string(&writer, "format", batch->format);
-    dt_write_string(&writer, "run", stored->run_name);
+    dt_write_string(&writer, "run", stored->run_name[0] ? stored->run_name : NULL);
     dt_write_bool(&writer, "new", stored->is_new);
     dt_write_array(&writer, "notes");
     for (size_t i = 0; i < report->notes.count && table == 0; i++)
-        dt_write_string(&writer, NULL, report->notes.items[i]);
+        dt_write_string(&writer, NULL, report->notes.items[i].text);
     dt_write_array_end(&writer);
     dt_write_finish(&writer);
 }
@@ -239,20 +153,24 @@ static void note_assumptions(dt_rows *rows, const char *path, const dt_nccl_summ
 {
     for (size_t i = 0; i < log->tables.count; i++) {
         const dt_nccl_table *test = &log->tables.items[i];
+        dt_label place = {""};
+        if (test->line)
+            (void)snprintf(place.text, sizeof place.text, ", line %" PRId64, test->line);
         if (!test->stated.collective || test->stated.ranks != test->stored.ranks)
-            dt_rows_note(rows, "%s, line %" PRId64 ": read as %s on %" PRId64 " rank%s.", path,
-                         test->line, test->stored.collective, test->stored.ranks,
+            dt_rows_note(rows, "%s%s: read as %s on %" PRId64 " rank%s.", path, place.text,
+                         test->stored.collective, test->stored.ranks,
                          dt_plural((uint32_t)test->stored.ranks));
     }
 }
 
 /* A note that holds for every rank of a job makes one warning. */
-static void count_warning(dt_import_report *report, const char *path, const char *text)
+static void count_warning(dt_import_report *report, const char *path, dt_import_note note)
 {
-    const uint32_t number = dt_names_add(&report->warnings, text, strlen(text));
+    const uint32_t number = dt_names_add(&report->warnings, note.text, strlen(note.text));
     if (number < report->warned.count)
         report->warned.items[number].others++;
-    else if (number == DT_NONE || !DT_APPEND(report->warned, (dt_warned_files){path, 0}))
+    else if (number == DT_NONE ||
+             !DT_APPEND(report->warned, ((dt_warned_files){path, 0, note.is_remark})))
         report->arena.failed = true;
 }
 
@@ -260,7 +178,7 @@ void dt_import_report_add(dt_import_report *report, const char *path, const dt_p
                           const dt_stored *stored)
 {
     const dt_batch *batch = &profile->batch;
-    note_gaps(report, profile);
+    dt_import_report_note_gaps(report, profile);
     for (size_t table = 0; table == 0 || table < profile->log.tables.count; table++)
         write_line(report, path, profile, stored, table);
     add_row(report->rows, path, batch, stored);
@@ -270,6 +188,7 @@ void dt_import_report_add(dt_import_report *report, const char *path, const dt_p
     report->notes.count = 0;
     report->file_count++;
     report->new_files += stored->is_new;
+    report->has_known_file |= !stored->is_new && stored->run_name[0];
     if (stored->is_new)
         report->new_measurements += dt_batch_measurements(batch);
 }
@@ -285,19 +204,25 @@ dt_status dt_import_report_finish(dt_import_report *report, const dt_import_task
     for (size_t i = 0; i < report->warned.count; i++) {
         const dt_warned_files *files = &report->warned.items[i];
         dt_error warning;
-        (void)DT_FAIL(&warning, DT_OK, "warning: %s", files->first_path);
+        (void)DT_FAIL(&warning, DT_OK, "%s%s",
+                      files->is_remark ? "" : "warning: ", files->first_path);
         if (files->others)
             dt_error_append(&warning, " and %" PRIu32 " more", files->others);
         dt_error_append(&warning, ": %s", report->warnings.texts[i]);
-        task->tell(task->context, &warning);
+        if (files->is_remark)
+            dt_rows_note(report->rows, "%s", warning.message);
+        else
+            task->tell(task->context, &warning);
     }
     const char *database = task->options->database;
     if (report->new_files)
         dt_rows_note(report->rows, "Added %" PRId64 " measurement%s from %" PRIu32 " file%s to %s.",
                      report->new_measurements, report->new_measurements == 1 ? "" : "s",
                      report->new_files, dt_plural(report->new_files), database);
-    else
+    else if (report->has_known_file)
         dt_rows_note(report->rows, "Nothing new: %s holds these measurements already.", database);
+    else
+        dt_rows_note(report->rows, "Nothing was added to %s.", database);
     dt_output *output = report->json;
     report->json = NULL;
     return dt_output_take_text(output, DT_OK, json, err);

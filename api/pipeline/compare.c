@@ -94,11 +94,19 @@ static dt_status add_schedules(dt_pipeline_source *source, dt_rows *table, dt_er
     return DT_OK;
 }
 
+static void note_layers(const dt_pipeline_source *source, dt_rows *table)
+{
+    for (size_t k = 0; k < DT_COUNT(source->layers.notes); k++)
+        if (source->layers.notes[k])
+            dt_rows_note(table, "%s", source->layers.notes[k]);
+}
+
 dt_status dt_compare_schedules(dt_pipeline_source *source, dt_rows *table, dt_error *err)
 {
     table->key = "schedules";
     dt_rows_columns(table, "schedule placement stages step_us bubble_rate peak_bytes fits note");
     dt_rows_note(table, "All times are simulated.");
+    note_layers(source, table);
     if (source->goal.limit_bytes != INT64_MAX)
         dt_rows_note(table, "The memory limit is %s.",
                      dt_label_bytes(source->goal.limit_bytes).text);
@@ -174,6 +182,7 @@ dt_status dt_sweep_memory(dt_pipeline_source *source, dt_rows *table, dt_error *
     dt_rows_columns(table,
                     "memory_limit_bytes schedule step_us bubble_rate peak_bytes lower_bound_us");
     dt_rows_note(table, "All times are simulated. More memory than the last row's gave no gain.");
+    note_layers(source, table);
     if (source->layers.count)
         dt_rows_note(table, "Every row has the stage boundaries that were best without a limit.");
     dt_status status = add_limits(source, unlimited, table, err);

@@ -40,6 +40,8 @@ static void add_notes(dt_pipeline_result *result)
         splits_first_stage |= action.stage == 0;
         lost_ns += dt_max(0, stage->input_ns + stage->weight_ns - stage->backward_ns);
     }
+    for (size_t k = 0; k < DT_COUNT(result->source.layers.notes); k++)
+        dt_notes_add_once(&result->notes, result->source.layers.notes[k]);
     const dt_stage *first = &pipeline->stages[0];
     if (splits_first_stage &&
         (first->input_ns || first->weight_grad_bytes < first->activation_bytes))
@@ -52,6 +54,8 @@ static void add_notes(dt_pipeline_result *result)
     if (plan->limit_bytes != INT64_MAX && !plan->run.peak_bytes)
         dt_notes_add(&result->notes,
                      "No stage has activation bytes, so the limit made no difference.");
+    else if (result->source.layers.count && !plan->run.peak_bytes)
+        dt_notes_add(&result->notes, "No layer has activation bytes, so the peak is not known.");
     if (result->lowered && result->lowered_step_ns > plan->run.step_ns)
         dt_notes_add(&result->notes,
                      "If each rank's messages leave in order, late ones lengthen the step to %s; "

@@ -1,5 +1,7 @@
 #include "api/predict/clusters.h"
 
+#include "core/io/named_file.h"
+
 #include <stdio.h>
 
 enum { NAME, NETWORK, NETWORK_SPEED, HOST_SIZE, DEVICE, MEMORY, BANDWIDTH, POWER, TRAIT_COUNT };
@@ -46,8 +48,8 @@ dt_status dt_cluster_identify(const dt_cluster *cluster, dt_cluster_identity *ou
     out->figures.host_network_gbit =
         said_or(cluster->host_network_gbit, 8 * network.nic_gb_per_s * network.nics_per_host);
     if (device_status != DT_OK)
-        return dt_hardware_is_file(name) ? device_status : DT_OK;
-    return dt_hardware_is_file(network_name) ? network_status : DT_OK;
+        return dt_names_a_file(name) ? device_status : DT_OK;
+    return dt_names_a_file(network_name) ? network_status : DT_OK;
 }
 
 static bool is_same_name(const char *a, const char *b)

@@ -4,6 +4,7 @@
 #include "api/predict/predictor.h"
 
 #include "core/base/statistics.h"
+#include "core/io/named_file.h"
 #include "core/plan/graph_write.h"
 #include "core/ranks/job.h"
 
@@ -133,7 +134,7 @@ static dt_status write_hardware(job_writer *it, dt_error *err)
     const char *name = cluster->network;
     if (now->gpus_per_host != before->gpus_per_host ||
         now->nics_per_host != before->nics_per_host || now->nic_gb_per_s != before->nic_gb_per_s ||
-        (name && !dt_network_find(name) && dt_hardware_is_file(name)))
+        (name && !dt_network_find(name) && dt_names_a_file(name)))
         return write_hardware_file(it, false, err);
     if (name)
         dt_write_string(&it->job, "network", name);

@@ -5,6 +5,7 @@
 #include "api/source.h"
 #include "api/step/calibration.h"
 #include "core/graph/fusion.h"
+#include "core/io/named_file.h"
 #include "estimator/models/frameworks.h"
 #include "scheduler/analysis/trace.h"
 
@@ -81,7 +82,7 @@ static dt_status take_hardware(const char *path, dt_planned_step *job, bool is_d
         return DT_BAD_INPUT(err, "%s '': expected a name or a file",
                             is_device ? "device" : "network");
     bool is_built_in = is_device ? !!dt_device_find(name) : !!dt_network_find(name);
-    if (!is_built_in && dt_hardware_is_file(name))
+    if (!is_built_in && dt_names_a_file(name))
         name = dt_stages_locate(path, name, &job->stages.arena);
     *option = (char *)name;
     return name ? DT_OK : DT_NO_MEMORY(err);

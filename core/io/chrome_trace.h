@@ -24,4 +24,11 @@ void dt_trace_slice(dt_trace_row row, const char *name, const char *category, in
 /* Sets the process's memory counter from this time on. */
 void dt_trace_memory(dt_trace_row row, int64_t time_ns, int64_t size_bytes);
 
+/* Whether a file that starts so is such a trace, as PyTorch's profiler writes. */
+static inline bool dt_starts_like_trace(dt_chunk start)
+{
+    return dt_chunk_holds(start, "\"traceEvents\"") ||
+           dt_chunk_holds(start, "\"deviceProperties\"");
+}
+
 #endif

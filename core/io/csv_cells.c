@@ -59,9 +59,9 @@ static bool starts_fraction(dt_number_style *style, const char *text, int64_t li
     const bool is_comma = strchr(text, ',') != NULL;
     if (style->has_decimal_point != style->has_decimal_comma)
         return is_comma == style->has_decimal_comma;
-    if (is_count && is_comma && (style->is_comma_separated || !is_whole(as_fraction)))
+    if (is_count && is_comma && (style->separator == ',' || !is_whole(as_fraction)))
         return false;
-    if (is_count && !style->is_comma_separated && !is_whole(as_fraction))
+    if (is_count && style->separator != ',' && !is_whole(as_fraction))
         return false;
     if (!style->doubtful[is_comma].line) {
         style->doubtful[is_comma].line = line;
@@ -77,6 +77,9 @@ bool dt_cell_number(dt_number_style *style, const char *text, int64_t line, bool
     dt_decimal with_point = {0}, with_comma = {0};
     bool is_point = read_with_mark(text, '.', &with_point);
     if (!strpbrk(text, ".,")) {
+        const bool is_large = strspn(text, digits) > 3;
+        style->has_ungrouped_thousands |= is_large;
+        style->has_small_whole_amount |= !is_count && !is_large;
         *out = with_point;
         return is_point;
     }
@@ -95,14 +98,18 @@ bool dt_cell_number(dt_number_style *style, const char *text, int64_t line, bool
 
 dt_status dt_number_style_check(const dt_number_style *style, dt_error *err)
 {
-    /* A point needs no proof; a comma does. */
-    const bool is_unsettled[] = {style->has_decimal_comma,
+    /* A comma always needs proof. A point does between semicolons, which spreadsheets write where
+     * it separates thousands, unless the numbers look as if a program had printed them. */
+    const bool may_group = style->separator == ';' && !style->has_decimal_point &&
+                           (!style->has_ungrouped_thousands || style->has_small_whole_amount);
+    const bool is_unsettled[] = {style->has_decimal_comma || may_group,
                                  style->has_decimal_point || !style->has_decimal_comma};
     for (size_t i = 0; i < DT_COUNT(is_unsettled); i++)
         if (style->doubtful[i].line && is_unsettled[i])
             return DT_BAD_INPUT(err,
                                 "line %" PRId64 ": \"%s\" could be a fraction or thousands; save "
-                                "numbers with a decimal point and without a thousands separator",
-                                style->doubtful[i].line, style->doubtful[i].text.text);
+                                "numbers with a decimal point and without a thousands separator%s",
+                                style->doubtful[i].line, style->doubtful[i].text.text,
+                                i == 0 && may_group ? ", and with commas between the cells" : "");
     return DT_OK;
 }

@@ -6,10 +6,11 @@
 #include "core/base/number.h"
 
 /* "1,234" may be a fraction or a thousand, so this collects which decimal mark a file has used so
- * far. It starts zeroed, but for `is_comma_separated`. */
+ * far. It starts zeroed, but for `separator`. */
 typedef struct {
-    bool is_comma_separated;
+    char separator;
     bool has_decimal_point, has_decimal_comma;
+    bool has_ungrouped_thousands, has_small_whole_amount; /* such as 4096, and 150 for a time */
     struct {
         int64_t line; /* 0 if there is none */
         dt_label text;

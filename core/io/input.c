@@ -5,12 +5,12 @@
 #include <errno.h>
 #include <iconv.h>
 #include <inttypes.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zlib.h>
 
 enum { CHUNK_BYTES = 64 * 1024, DEFAULT_LIMIT_GIB = 4 };
+enum { MAX_GZIP_RATIO = 100, ANY_RATIO_BYTES = 64 << 20 };
 
 struct dt_input {
     gzFile file;   /* NULL for text in memory */
@@ -28,6 +28,15 @@ struct dt_input {
     char raw[CHUNK_BYTES];
     char converted[CHUNK_BYTES * 3 / 2];
 };
+
+bool dt_chunk_holds(dt_chunk chunk, const char *text)
+{
+    const size_t length = strlen(text);
+    for (size_t at = 0; at + length <= chunk.length; at++)
+        if (chunk.bytes[at] == *text && memcmp(chunk.bytes + at, text, length) == 0)
+            return true;
+    return false;
+}
 
 dt_status dt_input_open(const char *path, dt_input **out, dt_error *err)
 {
@@ -104,6 +113,15 @@ static int read_bytes(dt_input *input, char *bytes, size_t room)
     return got;
 }
 
+/* zlib cannot tell how much it has taken from a pipe. */
+static bool unpacks_too_far(const dt_input *input)
+{
+    if (!input->file || input->total_bytes <= ANY_RATIO_BYTES)
+        return false;
+    const int64_t packed_bytes = gzoffset(input->file);
+    return packed_bytes >= 0 && input->total_bytes / MAX_GZIP_RATIO > packed_bytes;
+}
+
 static dt_status read_raw(dt_input *input, size_t *length, dt_error *err)
 {
     int got = read_bytes(input, input->raw + input->carried, CHUNK_BYTES - input->carried);
@@ -124,6 +142,11 @@ static dt_status read_raw(dt_input *input, size_t *length, dt_error *err)
     input->total_bytes += got;
     if (input->total_bytes > (int64_t)input->limit_gib << 30)
         return DT_BAD_INPUT(err, "the file is larger than the limit of %d GiB", input->limit_gib);
+    if (unpacks_too_far(input))
+        return DT_BAD_INPUT(err,
+                            "the gzip data unpacks to more than the limit of %d times its size; "
+                            "if it really is so repetitive, unpack it first",
+                            MAX_GZIP_RATIO);
     if (got == 0 && input->carried)
         return DT_BAD_INPUT(err, "the UTF-16 text is cut off inside a character");
     *length = input->carried + (size_t)got;

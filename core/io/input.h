@@ -13,6 +13,8 @@
 
 #include "core/base/error.h"
 
+#include <stdbool.h>
+
 typedef struct dt_input dt_input;
 
 typedef struct {
@@ -20,6 +22,10 @@ typedef struct {
     size_t length;     /* 0 at the end of the file */
 } dt_chunk;
 
+bool dt_chunk_holds(dt_chunk chunk, const char *text);
+
+/* So that a small file cannot keep a reader busy for long, a gzip file is refused once it has
+ * unpacked to more than 64 MiB, and to more than 100 times its size. Traces reach about 30. */
 dt_status dt_input_open(const char *path, dt_input **out, dt_error *err);
 /* The same for UTF-8 text in memory, which must outlive the input. */
 dt_status dt_input_open_text(const char *text, size_t length, dt_input **out, dt_error *err);

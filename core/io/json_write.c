@@ -17,7 +17,20 @@ static void print(void *context, const char *text, size_t length)
         dt_output_write(writer->output, "\n", 1);
         writer->wants_line = false;
     }
-    dt_output_write(writer->output, text, length);
+    /* yajl escapes only the control characters below the space. */
+    size_t start = 0;
+    for (size_t at = 0; at < length; at++) {
+        const size_t control =
+            (unsigned char)text[at] < 0x7F ? 0 : dt_control_length(text + at, length - at);
+        if (!control)
+            continue;
+        char escape[sizeof "\\u0000"];
+        (void)snprintf(escape, sizeof escape, "\\u%04X", (unsigned char)text[at + control - 1]);
+        dt_output_write(writer->output, text + start, at - start);
+        dt_output_write(writer->output, escape, strlen(escape));
+        start = at + control;
+    }
+    dt_output_write(writer->output, text + start, length - start);
 }
 
 static void put_text(dt_writer *writer, const char *text, size_t length)

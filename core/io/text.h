@@ -11,4 +11,14 @@ bool dt_is_utf8(const char *bytes, size_t length);
  * character that is incomplete, which is where a text that was cut short should end. */
 size_t dt_make_utf8(char *bytes, size_t length);
 
+/* The bytes of the control character that starts this text, which is not empty; else 0. A terminal
+ * may take such a character for a command. */
+static inline size_t dt_control_length(const char *bytes, size_t length)
+{
+    const unsigned char *at = (const unsigned char *)bytes;
+    if (at[0] == 0xC2)
+        return length > 1 && at[1] >= 0x80 && at[1] < 0xA0 ? 2 : 0;
+    return at[0] < ' ' || at[0] == 0x7F;
+}
+
 #endif

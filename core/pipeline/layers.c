@@ -2,9 +2,12 @@
 
 #include "core/io/csv.h"
 #include "core/io/csv_cells.h"
+#include "core/io/csv_table.h"
+#include "core/io/name_list.h"
 #include "core/pipeline/pipeline_files.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
@@ -44,11 +47,20 @@ static dt_status read_json(dt_input *input, dt_layers *layers, dt_error *err)
     const dt_json *list = dt_json_get(&root, "layers");
     if (!dt_json_is(list, DT_JSON_ARRAY))
         return DT_BAD_INPUT(err, "\"layers\" must be a list, but is %s", dt_json_describe(list));
+    const char *known[DT_STAGE_COST_COUNT + 3] = {"name", "count"};
+    memcpy(known + 2, dt_stage_cost_keys, sizeof dt_stage_cost_keys);
     for (uint32_t k = 0; k < list->count; k++) {
         dt_status status = read_json_layer(&list->items[k], layers, err);
         if (status != DT_OK) {
             dt_error_prefix(err, "layers[%" PRIu32 "]", k);
             return status;
+        }
+        const char *key = layers->notes[0] ? NULL : dt_first_unknown_field(&list->items[k], known);
+        if (key) {
+            dt_name_list unknown = {0};
+            dt_name_list_add(&unknown, key);
+            layers->notes[0] = dt_name_list_note(
+                &unknown, "A field is not understood, and changes nothing: ", &layers->arena);
         }
     }
     return DT_OK;
@@ -77,6 +89,7 @@ static const struct {
     {"b", DT_COST_BACKWARD},
     {"activation", DT_COST_ACTIVATION},
     {"activations", DT_COST_ACTIVATION},
+    {"act", DT_COST_ACTIVATION},
     {"weightgrad", DT_COST_WEIGHT_GRAD},
     {"name", FIELD_NAME},
     {"layer", FIELD_NAME},
@@ -84,7 +97,21 @@ static const struct {
     {"count", FIELD_REPEATS},
     {"repeat", FIELD_REPEATS},
     {"repeats", FIELD_REPEATS},
+    {"numlayers", FIELD_REPEATS},
+    {"nlayers", FIELD_REPEATS},
+    {"numberoflayers", FIELD_REPEATS},
+    {"layercount", FIELD_REPEATS},
 };
+
+/* A word may stand before the unit, as in "forward time (ms)" and "activation memory (MiB)". */
+static const char *after_quantity(const char *letters)
+{
+    static const char *const words[] = {"time", "latency", "duration", "memory", "mem", "size"};
+    for (size_t k = 0; k < DT_COUNT(words); k++)
+        if (strncasecmp(letters, words[k], strlen(words[k])) == 0)
+            return letters + strlen(words[k]);
+    return letters;
+}
 
 /* In nanoseconds or bytes; 0 if `word` is no unit of the field. */
 static int64_t unit_of(int field, const char *word)
@@ -102,8 +129,7 @@ static int64_t unit_of(int field, const char *word)
     if (field >= DT_STAGE_COST_COUNT)
         return !*word;
     bool is_time = field < DT_COST_ACTIVATION;
-    if (is_time && strncasecmp(word, "time", strlen("time")) == 0)
-        word += strlen("time");
+    word = after_quantity(word);
     for (size_t k = 0; k < DT_COUNT(units); k++)
         if (units[k].is_time == is_time && strcasecmp(word, units[k].word) == 0)
             return units[k].size;
@@ -129,6 +155,9 @@ typedef struct {
     const char *titles[FIELD_COUNT];
     size_t width;
     dt_number_style style;
+    dt_name_list unknown;
+    /* The rows so far, as they stand and times their counts. */
+    int64_t rows, sums_ns[2][2], total_line;
 } layer_table;
 
 static dt_status read_heading(const char *title, size_t column, layer_table *table, dt_arena *arena,
@@ -159,6 +188,8 @@ static dt_status read_heading(const char *title, size_t column, layer_table *tab
             err,
             "the column '%.60s' needs a unit, as in forward_us, forward (ms) or activation_mib",
             title);
+    if (*title && strncasecmp(title, "note", 4) != 0 && strncasecmp(title, "comment", 7) != 0)
+        dt_name_list_add(&table->unknown, title);
     return DT_OK;
 }
 
@@ -168,6 +199,7 @@ static dt_status read_header(const dt_csv_row *row, layer_table *table, dt_arena
 {
     for (size_t field = 0; field < FIELD_COUNT; field++)
         table->columns[field] = NO_COLUMN;
+    table->unknown = (dt_name_list){0};
     for (size_t column = 0; column < row->count; column++)
         DT_TRY(read_heading(row->cells[column], column, table, arena, err));
     table->width = table->columns[DT_COST_FORWARD] == NO_COLUMN ? 0 : row->count;
@@ -192,10 +224,39 @@ static dt_status read_repeats(layer_table *table, const dt_csv_row *row, int64_t
     return DT_OK;
 }
 
+/* "Grand Total" and "Sum of all layers:" are, but not "loss_sum". */
 static bool is_sum(const char *label)
 {
-    return strcasecmp(label, "total") == 0 || strcasecmp(label, "totals") == 0 ||
-           strcasecmp(label, "sum") == 0;
+    enum { SUM_WORDS = 5 };
+    static const char *const words[] = {"total", "totals", "subtotal", "sum",    "overall", "grand",
+                                        "sub",   "of",     "all",      "layers", "model"};
+    dt_label name = dt_heading_name(label);
+    bool says_sum = false;
+    char *rest = NULL;
+    for (const char *word = strtok_r(name.text, "_:*", &rest); word;
+         word = strtok_r(NULL, "_:*", &rest)) {
+        size_t k = 0;
+        while (k < DT_COUNT(words) && strcmp(word, words[k]) != 0)
+            k++;
+        if (k == DT_COUNT(words))
+            return false;
+        says_sum |= k < SUM_WORDS;
+    }
+    return says_sum;
+}
+
+/* A total may have any label or none. But a layer may equal the sum too, so it is only noted. */
+static void watch_for_total(layer_table *table, dt_stage stage, int64_t repeats, int64_t line)
+{
+    table->total_line = 0;
+    for (size_t k = 0; k < DT_COUNT(table->sums_ns); k++) {
+        int64_t *sums_ns = table->sums_ns[k];
+        if (table->rows >= 2 && sums_ns[0] == stage.forward_ns && sums_ns[1] == stage.backward_ns)
+            table->total_line = line;
+        sums_ns[0] = dt_min(sums_ns[0] + stage.forward_ns * (k ? repeats : 1), INT64_MAX / 2);
+        sums_ns[1] = dt_min(sums_ns[1] + stage.backward_ns * (k ? repeats : 1), INT64_MAX / 2);
+    }
+    table->rows++;
 }
 
 static dt_status read_csv_layer(layer_table *table, const dt_csv_row *row, dt_layers *layers,
@@ -227,12 +288,14 @@ static dt_status read_csv_layer(layer_table *table, const dt_csv_row *row, dt_la
     int64_t repeats = 1;
     DT_TRY(dt_stage_from_costs(costs, &stage, err));
     DT_TRY(read_repeats(table, row, &repeats, err));
-    return add_layers(layers, name, stage, repeats, err);
+    DT_TRY(add_layers(layers, name, stage, repeats, err));
+    watch_for_total(table, stage, repeats, row->line);
+    return DT_OK;
 }
 
 static dt_status read_csv(dt_csv *csv, dt_layers *layers, dt_error *err)
 {
-    layer_table table = {.style.is_comma_separated = dt_csv_separator(csv) == ','};
+    layer_table table = {.style.separator = dt_csv_separator(csv)};
     for (;;) {
         dt_csv_row row;
         DT_TRY(dt_csv_next(csv, &row, err));
@@ -251,6 +314,14 @@ static dt_status read_csv(dt_csv *csv, dt_layers *layers, dt_error *err)
     if (!table.width)
         return DT_BAD_INPUT(err,
                             "found no header with a column such as forward_us or forward (ms)");
+    layers->notes[0] = dt_name_list_note(&table.unknown, DT_UNKNOWN_COLUMNS, &layers->arena);
+    char note[160];
+    const int length = snprintf(note, sizeof note,
+                                "Line %" PRId64 " is the sum of the rows above it, and counts as "
+                                "layers; if it is a total, name it Total.",
+                                table.total_line);
+    if (table.total_line)
+        layers->notes[1] = dt_arena_text(&layers->arena, note, (size_t)length);
     return dt_number_style_check(&table.style, err);
 }
 

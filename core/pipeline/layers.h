@@ -10,6 +10,7 @@ typedef struct {
     dt_stage *costs;    /* in model order, with repeats written out */
     const char **names; /* each may be NULL */
     uint32_t count;
+    const char *notes[2]; /* on what was skipped, and on a row that may be a total; may be NULL */
     dt_arena arena;
 } dt_layers;
 

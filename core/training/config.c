@@ -1,8 +1,8 @@
 #include "core/training/config.h"
 
 #include "core/io/json.h"
+#include "core/io/name_list.h"
 #include "core/training/config_keys.h"
-#include "core/training/name_list.h"
 
 #include <inttypes.h>
 #include <limits.h>

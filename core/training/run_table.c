@@ -3,8 +3,9 @@
 #include "core/base/spelling.h"
 #include "core/io/csv_cells.h"
 #include "core/io/csv_table.h"
+#include "core/io/name_list.h"
+#include "core/io/named_file.h"
 #include "core/training/config.h"
-#include "core/training/name_list.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -105,7 +106,7 @@ static dt_status too_many_runs(dt_error *err)
 
 static dt_status read_lines(dt_csv *csv, table_reader *reader, dt_error *err)
 {
-    reader->style.is_comma_separated = dt_csv_separator(csv) == ',';
+    reader->style.separator = dt_csv_separator(csv);
     for (size_t cells = 0;;) {
         dt_csv_row row;
         DT_TRY(dt_csv_next(csv, &row, err));
@@ -206,8 +207,7 @@ static dt_status read_header(table_reader *reader, dt_error *err)
     table->headings = header->cells;
     table->column_count = header->count;
     table->has_step_column = reader->has[STEP_S];
-    table->note = dt_name_list_note(
-        &unknown, "These columns are not understood, and change nothing: ", &table->arena);
+    table->note = dt_name_list_note(&unknown, DT_UNKNOWN_COLUMNS, &table->arena);
     return DT_OK;
 }
 
@@ -234,7 +234,7 @@ static const char *beside_table(table_reader *reader, int column, const char *na
     const bool is_there =
         offset == offsetof(dt_training, name)
             ? dt_config_exists(joined) && (strchr(name, '/') || !dt_model_find(name))
-            : strstr(name, ".json") && access(joined, F_OK) == 0;
+            : dt_names_a_file_at(name, joined) && access(joined, F_OK) == 0;
     const char *copy =
         is_there ? dt_arena_text(&reader->table.arena, joined, strlen(joined)) : NULL;
     return copy ? copy : name;

@@ -1,10 +1,12 @@
 #include "estimator/calibration/calibration.h"
 
 #include "core/base/statistics.h"
+#include "core/io/named_file.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 dt_status dt_devices_read(dt_database *database, dt_arena *arena, dt_device_list *out,
                           dt_error *err)
@@ -42,6 +44,37 @@ dt_device_list dt_devices_named(dt_device_list all, const char *name, dt_arena *
         if (dt_is_same_device(name, all.items[i].name))
             items[count++] = all.items[i];
     return (dt_device_list){items, count};
+}
+
+static bool is_alphanumeric(char c)
+{
+    return (c >= '0' && c <= '9') || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z');
+}
+
+static bool has_part(const char *name, const char *part, bool in_whole_words)
+{
+    const size_t length = strlen(part);
+    for (const char *at = name; *at; at++)
+        if (strncasecmp(at, part, length) == 0 &&
+            !(in_whole_words &&
+              ((at > name && is_alphanumeric(at[-1])) || is_alphanumeric(at[length]))))
+            return true;
+    return false;
+}
+
+const char *dt_device_meant(dt_device_list all, const char *name, bool in_whole_words)
+{
+    if (!name || !*name || dt_device_find(name) || dt_names_a_file(name))
+        return name;
+    const char *meant = NULL;
+    for (size_t i = 0; i < all.count; i++) {
+        const char *stored = all.items[i].name;
+        if (dt_is_same_device(name, stored))
+            return name;
+        if (has_part(stored, name, in_whole_words))
+            meant = !meant || dt_is_same_device(meant, stored) ? stored : name;
+    }
+    return meant ? meant : name;
 }
 
 /* A calibration is stored under the first of the device's names. */

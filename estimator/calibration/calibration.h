@@ -21,6 +21,9 @@ dt_status dt_devices_read(dt_database *database, dt_arena *arena, dt_device_list
 bool dt_is_same_device(const char *first, const char *second);
 /* Those of `all` that are the GPU model `name`. Empty when out of memory. */
 dt_device_list dt_devices_named(dt_device_list all, const char *name, dt_arena *arena);
+/* A name that is neither built in nor a file may be a part of one stored model's name. Returns that
+ * name, or else `name`, which may be NULL. With `in_whole_words`, "A10" does not find an A100. */
+const char *dt_device_meant(dt_device_list all, const char *name, bool in_whole_words);
 
 typedef struct {
     dt_family *families; /* by class, width and system */

@@ -114,8 +114,6 @@ const dt_device *dt_device_find(const char *name);
 const dt_network *dt_network_find(const char *name);
 /* Letter case, spaces, '-' and '_' do not matter. */
 bool dt_hardware_is_same_name(const char *first, const char *second);
-/* Whether a name that is not built in is meant as a path. */
-bool dt_hardware_is_file(const char *name);
 
 /* What a file without a base starts from: round efficiencies, and no peak or bandwidth. */
 const dt_device *dt_device_blank(void);

@@ -1,13 +1,13 @@
 #include "estimator/hardware/hardware_file.h"
 
 #include "core/base/spelling.h"
+#include "core/io/named_file.h"
 #include "core/io/text.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 static const dt_identity *row_at(const dt_hardware_type *type, size_t index)
 {
@@ -36,11 +36,6 @@ static bool starts_list(const char *known, char separator, const char *name)
 bool dt_hardware_is_same_name(const char *first, const char *second)
 {
     return starts_list(first, '\0', second);
-}
-
-bool dt_hardware_is_file(const char *name)
-{
-    return strchr(name, '/') || strstr(name, ".json") || access(name, F_OK) == 0;
 }
 
 static bool answers_to(const dt_identity *row, const char *name)
@@ -221,7 +216,7 @@ dt_status dt_hardware_load(const dt_hardware_type *type, const char *name, void 
         memcpy(value, row, type->size);
         return DT_OK;
     }
-    if (dt_hardware_is_file(name))
+    if (dt_names_a_file(name))
         return read_file(type, name, value, err);
     dt_status status = refuse_name(type, name, err);
     dt_error_append(err, "; for any other, give the path of a %s file", type->format);

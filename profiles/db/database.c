@@ -294,8 +294,10 @@ dt_status dt_database_begin(dt_database *database, dt_error *err)
     DT_TRY(dt_sql_status(database, err));
     connect_to_file(database, SQLITE_OPEN_CREATE);
     check_header(database);
-    /* Readers are locked out only once the changes outgrow this cache of 32 MiB. */
-    dt_sql_script(database, "PRAGMA cache_size = -32768; BEGIN IMMEDIATE");
+    /* Writing to the file locks readers out, so up to 2 GiB of changes wait in memory for the
+     * commit. Pages that are only read get 32 MiB. */
+    dt_sql_script(database,
+                  "PRAGMA cache_size = -32768; PRAGMA cache_spill = -2097152; BEGIN IMMEDIATE");
     /* A migration is part of the change, and is undone with it. A new file's tables get a commit of
      * their own, so that the header reaches the disk first. */
     const int64_t version = check_version(database);

@@ -66,8 +66,8 @@ static void finish_row(differ *d, dt_diff_row *row)
 
 static void compare(differ *d, const char *sql, dt_selection before, dt_selection after)
 {
-    sqlite3_stmt *rows = dt_sql(d->database, sql, "uuuu", before.run_id, before.device_id,
-                                after.run_id, after.device_id);
+    sqlite3_stmt *rows = dt_sql(d->database, sql, "ueue", before.run_id, before.devices,
+                                after.run_id, after.devices);
     dt_diff_row row = {0};
     while (dt_sql_row(d->database, rows)) {
         if (!continues(&row, rows)) {
@@ -117,7 +117,7 @@ dt_status dt_diff_compare(dt_database *database, dt_selection before, dt_selecti
     "WITH sides (side, run, device) AS (VALUES (0, ?1, ?2), (1, ?3, ?4)), "                        \
     "chosen AS (SELECT side, r.id AS recording_id FROM sides CROSS JOIN recordings r "             \
     "CROSS JOIN files f ON f.id = file_id "                                                        \
-    "WHERE run_id = coalesce(run, run_id) AND device_id = coalesce(device, device_id)) "
+    "WHERE run_id = coalesce(run, run_id) AND " DT_AMONG_SQL("device_id", "device") ") "
     differ d = {.database = database, .arena = arena};
     /* An operator's own time is compared, so that a slower kernel shows once, and not again in each
      * operator around it. */

@@ -1,5 +1,7 @@
 #include "profiles/db/fingerprint.h"
 
+#include <string.h>
+
 /* The finaliser of SplitMix64. */
 static uint64_t scramble(uint64_t bits)
 {
@@ -33,7 +35,9 @@ static dt_digest sum_terms(const dt_batch *batch, dt_digest *recordings, dt_dige
     dt_digest sum = {0, 0};
     for (size_t i = 0; i < batch->recordings.count; i++) {
         const dt_recording *it = &batch->recordings.items[i];
-        const dt_text texts[] = {it->device, it->system, it->source, it->host};
+        /* An Nsight export's source only names a process, and older databases lack it. */
+        const bool has_source = !batch->format || strcmp(batch->format, "nsight") != 0;
+        const dt_text texts[] = {it->device, it->system, has_source ? it->source : 0, it->host};
         const int64_t values[] = {it->rank, it->world_size, it->start_ns, it->end_ns};
         recordings[i] = digest_texts(batch, dt_digest_start(), texts, DT_COUNT(texts));
         add_term(&sum, recordings[i], values, DT_COUNT(values));

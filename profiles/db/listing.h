@@ -14,11 +14,17 @@ sqlite3_stmt *dt_list_runs(dt_database *database, int64_t run_id);
 sqlite3_stmt *dt_list_recordings(dt_database *database, int64_t run_id);
 
 /* `kind` is "operator", "kernel" or "collective". Columns, the most time first: name, calls,
- * total_ns, wait_ns, and total_ns over all names. */
-sqlite3_stmt *dt_list_totals(dt_database *database, const char *kind, dt_selection selection);
+ * total_ns, wait_ns or NULL if that is unknown, and total_ns over all names. Among the operators,
+ * "(no operator)" has the kernels that none launched. `selection` must outlast the rows. */
+sqlite3_stmt *dt_list_totals(dt_database *database, const char *kind,
+                             const dt_selection *selection);
 
 /* How many runs those totals come from. */
-int64_t dt_count_runs(dt_database *database, const char *kind, dt_selection selection);
+int64_t dt_count_runs(dt_database *database, const char *kind, const dt_selection *selection);
+
+/* What tells the members of a job apart, for a recording `r`: its rank, or a negative number for a
+ * trace of collectives that states none. */
+#define DT_MEMBER_SQL "coalesce(rank, iif(r.start_ns NOT NULL AND collective_count, -r.id, NULL))"
 
 /* The newest run that has traces of several ranks, or DT_UNKNOWN. */
 int64_t dt_newest_job(dt_database *database);

@@ -3,6 +3,7 @@
 #include "profiles/db/sql.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { LISTED_NAMES = 12 };
@@ -38,7 +39,7 @@ static sqlite3_stmt *devices_with(dt_database *database, const char *part)
                   "t", part);
 }
 
-/* These two leave `*out` at DT_UNKNOWN if there is none, and fail if there are several. */
+/* This and find_device() select nothing if there is none, and fail if there are several. */
 static dt_status find_run(dt_database *database, const char *text, int64_t *out, dt_error *err)
 {
     int64_t by_name = dt_sql_value(
@@ -56,12 +57,24 @@ static dt_status find_run(dt_database *database, const char *text, int64_t *out,
     return dt_sql_status(database, err);
 }
 
-static dt_status find_device(dt_database *database, const char *text, int64_t *out, dt_error *err)
+void dt_selection_add_device(dt_selection *selection, int64_t device_id)
+{
+    const size_t used = strlen(selection->devices);
+    (void)snprintf(selection->devices + used, sizeof selection->devices - used, "%s%" PRId64 ",",
+                   used ? "" : ",", device_id);
+}
+
+static dt_status find_device(dt_database *database, const char *text, dt_selection *out,
+                             dt_error *err)
 {
     sqlite3_stmt *devices = devices_with(database, text);
-    *out = dt_sql_row(database, devices) ? dt_sql_integer(devices, 1) : DT_UNKNOWN;
-    if (*out == DT_UNKNOWN || !dt_sql_row(database, devices))
+    if (!dt_sql_row(database, devices))
         return dt_sql_status(database, err);
+    const int64_t id = dt_sql_integer(devices, 1);
+    if (!dt_sql_row(database, devices)) {
+        dt_selection_add_device(out, id);
+        return dt_sql_status(database, err);
+    }
     dt_status status =
         DT_BAD_INPUT(err, "%s: '%s' fits several devices", dt_database_path(database), text);
     list_names(database, "candidates", devices_with(database, text), err);
@@ -80,12 +93,11 @@ dt_status dt_select_run(dt_database *database, const char *text, int64_t *out, d
     return status;
 }
 
-dt_status dt_select_device(dt_database *database, const char *text, int64_t *out, dt_error *err)
+dt_status dt_select_device(dt_database *database, const char *text, dt_selection *out,
+                           dt_error *err)
 {
-    *out = DT_UNKNOWN;
-    if (text)
-        DT_TRY(find_device(database, text, out, err));
-    if (!text || *out != DT_UNKNOWN)
+    DT_TRY(find_device(database, text, out, err));
+    if (out->devices[0])
         return DT_OK;
     dt_status status = DT_BAD_INPUT(err, "%s has no device '%s'", dt_database_path(database), text);
     list_names(database, "devices", devices_with(database, ""), err);
@@ -96,14 +108,14 @@ dt_status dt_select_either(dt_database *database, const char *text, dt_selection
                            dt_error *err)
 {
     static const char prefix[] = "device:";
-    *out = (dt_selection){DT_UNKNOWN, DT_UNKNOWN};
+    *out = (dt_selection){DT_UNKNOWN, ""};
     if (strncmp(text, prefix, strlen(prefix)) == 0)
-        return dt_select_device(database, text + strlen(prefix), &out->device_id, err);
+        return dt_select_device(database, text + strlen(prefix), out, err);
     DT_TRY(find_run(database, text, &out->run_id, err));
     /* A run's number that was mistyped should not find "A100". */
     if (out->run_id == DT_UNKNOWN && text[strspn(text, "0123456789")])
-        DT_TRY(find_device(database, text, &out->device_id, err));
-    if (out->run_id != DT_UNKNOWN || out->device_id != DT_UNKNOWN)
+        DT_TRY(find_device(database, text, out, err));
+    if (out->run_id != DT_UNKNOWN || out->devices[0])
         return DT_OK;
     dt_status status =
         DT_BAD_INPUT(err, "%s has no run or device '%s'", dt_database_path(database), text);

@@ -5,6 +5,7 @@
 #include "core/base/number.h"
 #include "core/base/statistics.h"
 #include "profiles/db/connection.h"
+#include "profiles/db/listing.h"
 #include "profiles/trace/capture.h"
 
 #include <math.h>
@@ -28,28 +29,38 @@ typedef struct {
     double busy_ns;              /* the most that any rank spent in kernels */
 } finder;
 
+static const char *keep_text(sqlite3_stmt *row, int column, dt_arena *arena)
+{
+    const char *text = dt_sql_text(row, column);
+    return text ? dt_arena_text(arena, text, strlen(text)) : NULL;
+}
+
 static void add_rank(finder *f, sqlite3_stmt *row, dt_arena *arena)
 {
-    const char *host = dt_sql_text(row, 1);
-    const dt_rank_delay rank = {.rank = dt_sql_integer(row, 0),
-                                .host = host ? dt_arena_text(arena, host, strlen(host)) : NULL};
+    const int64_t member = dt_sql_integer(row, 0);
+    const dt_rank_delay rank = {.rank = member < 0 ? DT_UNKNOWN : member,
+                                .member = member,
+                                .label = member < 0 ? keep_text(row, 4, arena) : NULL,
+                                .host = keep_text(row, 1, arena)};
     DT_SQL_APPEND(f->database, f->ranks, rank);
 }
 
 /* A communication kernel's time includes waiting, which would make the slowest rank look fast. */
 static void read_ranks(finder *f, int64_t run_id, dt_arena *arena)
 {
-    sqlite3_stmt *rows = dt_sql(
-        f->database,
-        "SELECT rank, host, iif(launched_by IS '" DT_COLLECTIVE_LAUNCHER "', NULL, name), total_ns "
-        "FROM files f JOIN recordings r ON file_id = f.id "
-        "LEFT JOIN kernel_totals ON recording_id = r.id WHERE run_id = ? AND rank IS NOT NULL "
-        "ORDER BY rank, host IS NULL, host",
-        "i", run_id);
+    sqlite3_stmt *rows =
+        dt_sql(f->database,
+               "SELECT " DT_MEMBER_SQL ", host, iif(launched_by IS '" DT_COLLECTIVE_LAUNCHER
+               "', NULL, name), "
+               "total_ns, coalesce(source, path) FROM files f JOIN recordings r ON file_id = f.id "
+               "LEFT JOIN kernel_totals ON recording_id = r.id WHERE run_id = ? AND " DT_MEMBER_SQL
+               " NOT NULL "
+               "ORDER BY 1, host IS NULL, host",
+               "i", run_id);
     double busy_ns = 0;
     while (dt_sql_row(f->database, rows)) {
         size_t count = f->ranks.count;
-        if (count == 0 || f->ranks.items[count - 1].rank != dt_sql_integer(rows, 0)) {
+        if (count == 0 || f->ranks.items[count - 1].member != dt_sql_integer(rows, 0)) {
             add_rank(f, rows, arena);
             busy_ns = 0;
         }
@@ -64,7 +75,8 @@ static void read_ranks(finder *f, int64_t run_id, dt_arena *arena)
 
 static int by_rank(const void *left, const void *right)
 {
-    return dt_compare(((const dt_rank_delay *)left)->rank, ((const dt_rank_delay *)right)->rank);
+    return dt_compare(((const dt_rank_delay *)left)->member,
+                      ((const dt_rank_delay *)right)->member);
 }
 
 /* Of two ranks in the middle, the earlier counts as the median, so that a pair has a straggler. */
@@ -88,7 +100,7 @@ static void finish_instance(finder *f)
 static void read_arrivals(finder *f, int64_t run_id)
 {
     sqlite3_stmt *rows = dt_sql(f->database,
-                                "SELECT instance, rank, time_ns FROM files f "
+                                "SELECT instance, " DT_MEMBER_SQL ", time_ns FROM files f "
                                 "CROSS JOIN recordings r ON file_id = f.id "
                                 "CROSS JOIN collective_samples ON recording_id = r.id "
                                 "WHERE run_id = ? AND instance IS NOT NULL ORDER BY 1, 3, 2",
@@ -98,7 +110,7 @@ static void read_arrivals(finder *f, int64_t run_id)
         if (dt_sql_integer(rows, 0) != instance)
             finish_instance(f);
         instance = dt_sql_integer(rows, 0);
-        const dt_rank_delay key = {.rank = dt_sql_integer(rows, 1)};
+        const dt_rank_delay key = {.member = dt_sql_integer(rows, 1)};
         const dt_rank_delay *rank =
             bsearch(&key, f->ranks.items, f->ranks.count, sizeof key, by_rank);
         if (rank)

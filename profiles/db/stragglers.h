@@ -5,7 +5,9 @@
 #include "profiles/db/database.h"
 
 typedef struct {
-    int64_t rank;
+    int64_t rank;         /* or DT_UNKNOWN */
+    int64_t member;       /* the rank; if that is unknown, minus the recording's id */
+    const char *label;    /* for one without a rank: its process, or else its file */
     const char *host;     /* may be NULL */
     int64_t collectives;  /* that were matched with another rank's */
     int64_t times_last;   /* to arrive */

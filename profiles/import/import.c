@@ -1,5 +1,6 @@
 #include "profiles/import/import.h"
 
+#include "core/io/chrome_trace.h"
 #include "core/training/run_table.h"
 #include "profiles/import/cupti.h"
 #include "profiles/import/kineto.h"
@@ -9,18 +10,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 static const char sqlite_mark[] = "SQLite format 3"; /* with its NUL */
-
-static bool holds(dt_chunk text, const char *wanted)
-{
-    const size_t length = strlen(wanted);
-    for (size_t at = 0; at + length <= text.length; at++)
-        if (text.bytes[at] == *wanted && memcmp(text.bytes + at, wanted, length) == 0)
-            return true;
-    return false;
-}
 
 /* Takes the next character that is no space; 0 if there is none. */
 static char take_visible(dt_chunk *text)
@@ -60,9 +53,12 @@ static dt_profile_kind sniff(dt_chunk start)
     if (dt_cupti_starts(start))
         return DT_PROFILE_CUPTI;
     if (starts_like_json(start))
-        return DT_PROFILE_KINETO;
-    if (holds(start, "(elements)") || holds(start, " nThread ") || holds(start, " NCCL INFO ") ||
-        holds(start, "# nccl-tests version"))
+        return !dt_starts_like_trace(start) && (dt_chunk_holds(start, "\"minimum_bytes\"") ||
+                                                dt_chunk_holds(start, "\"inPlace\""))
+                   ? DT_PROFILE_NCCL_JSON
+                   : DT_PROFILE_KINETO;
+    if (dt_chunk_holds(start, "(elements)") || dt_chunk_holds(start, " nThread ") ||
+        dt_chunk_holds(start, " NCCL INFO ") || dt_chunk_holds(start, "# nccl-tests version"))
         return DT_PROFILE_NCCL_LOG;
     return DT_PROFILE_TABLE;
 }
@@ -104,6 +100,9 @@ static dt_status read_as(dt_profile_kind kind, dt_input *input, const dt_import_
         break;
     case DT_PROFILE_NCCL_LOG:
         status = dt_nccl_log_read(input, request, &out->batch, &out->log, err);
+        break;
+    case DT_PROFILE_NCCL_JSON:
+        status = dt_nccl_json_read(input, request, &out->batch, &out->log, err);
         break;
     case DT_PROFILE_TRAINING_RUNS:
         status =
@@ -160,6 +159,41 @@ static dt_status read_sniffed(dt_input *input, const dt_import_request *request,
                          out, err);
 }
 
+/* What drivers call a chip that they do not know. */
+static bool is_placeholder(const char *device)
+{
+    static const char *const names[] = {"AMD Radeon Graphics", "AMD Radeon(TM) Graphics",
+                                        "Radeon Graphics",     "NVIDIA Graphics Device",
+                                        "Graphics Device",     "unknown"};
+    for (size_t i = 0; device && i < DT_COUNT(names); i++)
+        if (strcasecmp(device, names[i]) == 0)
+            return true;
+    /* Or they give its PCI number. */
+    return device &&
+           (strncmp(device, "Intel(R) Graphics [0x", strlen("Intel(R) Graphics [0x")) == 0 ||
+            (strncmp(device, "Device ", strlen("Device ")) == 0 &&
+             strspn(device + strlen("Device "), "0123456789abcdef") == 4));
+}
+
+/* The user's name for the device wins over a placeholder, under which chips would be pooled. */
+static dt_status replace_placeholders(const dt_import_hints *hints, dt_profile *out, dt_error *err)
+{
+    dt_batch *batch = &out->batch;
+    for (size_t i = 0; i < batch->recordings.count && !batch->training_runs.count; i++) {
+        dt_text *device = &batch->recordings.items[i].device;
+        if (!is_placeholder(dt_batch_spell(batch, *device)))
+            continue;
+        if (hints->device)
+            *device = dt_batch_text(batch, hints->device);
+        else
+            out->placeholder = dt_batch_spell(batch, *device);
+    }
+    for (size_t i = 0; i < out->log.tables.count && hints->device; i++)
+        if (is_placeholder(out->log.tables.items[i].stored.device))
+            out->log.tables.items[i].stored.device = hints->device;
+    return dt_batch_status(batch, err);
+}
+
 dt_status dt_profile_read(const dt_import_request *request, dt_profile *out, dt_error *err)
 {
     *out = (dt_profile){.kind = DT_PROFILE_UNREADABLE};
@@ -167,7 +201,7 @@ dt_status dt_profile_read(const dt_import_request *request, dt_profile *out, dt_
     DT_TRY(dt_input_open(request->path, &input, err));
     dt_status status = read_sniffed(input, request, out, err);
     dt_input_close(input);
-    return status;
+    return status == DT_OK ? replace_placeholders(&request->hints, out, err) : status;
 }
 
 void dt_profile_free(dt_profile *profile)

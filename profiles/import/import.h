@@ -4,7 +4,7 @@
  *   kineto*   the PyTorch profiler's JSON traces
  *   nsight*   SQLite exports of Nsight Systems
  *   cupti*    the files that dovetail's own collector writes
- *   nccl_*    the text that nccl-tests prints
+ *   nccl_*    the text and the JSON that nccl-tests prints
  *   table*    CSV tables of measured times
  *   training* CSV tables of whole training runs
  *
@@ -21,6 +21,7 @@ typedef enum {
     DT_PROFILE_NSIGHT,
     DT_PROFILE_CUPTI,
     DT_PROFILE_NCCL_LOG,
+    DT_PROFILE_NCCL_JSON,
     DT_PROFILE_TABLE,
     DT_PROFILE_TRAINING_RUNS,
     DT_PROFILE_UNREADABLE /* so it may have been any of them */
@@ -33,6 +34,7 @@ typedef struct {
     dt_trace_summary trace;
     dt_nccl_summary log;
     dt_table_summary table;
+    const char *placeholder; /* a device's name that tells no model, or NULL */
 } dt_profile;
 
 /* The file may be gzipped or a pipe, unless it is a database. After a failure only `out->kind`

@@ -1,133 +1,74 @@
 #include "profiles/import/nccl_log.h"
 
-#include "core/graph/dtype.h"
-#include "profiles/import/nccl_setting.h"
+#include "profiles/import/nccl_tables.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_NAME_BYTES = 255, PROGRESS_LINES = 16384 };
+enum { PROGRESS_LINES = 16384 };
 
-/* What a test prints above its table. */
-typedef struct {
-    int64_t line; /* where it starts; 0 if there is none */
-    const char *collective, *device;
-    dt_label tests_version, library_version, cuda_version;
-    int64_t max_bytes, step; /* 0 where not stated */
-    bool step_is_factor;
-    int64_t listed_ranks, last_rank, group, group_ranks;
-    dt_names group_hosts;
-    bool has_mixed_devices;
-} preamble;
-
-typedef struct {
-    bool is_open;
-    dt_nccl_columns columns;
-    dt_nccl_table figures;
-    dt_nccl_evidence evidence;
-    size_t first_sample;
-    dt_nccl_row row;
-    bool row_is_unfinished;
-    int64_t last_bytes;
-    dt_text dtype; /* of the last row that had one */
-} open_table;
-
-typedef struct {
-    const dt_import_request *request;
-    dt_batch *batch;
-    dt_nccl_summary *summary;
-    dt_line line;
-    preamble test;
-    open_table table;
-    int64_t table_count;
-    int64_t first_cut_line; /* 0 while nothing was cut off */
-} log_reader;
-
-static const char *keep_text(log_reader *reader, const char *text, size_t length)
+/* A test that was built without MPI runs once in each process, and the copies print into one log.
+ * Then rank 0 is listed several times, or else the test starts again and its rows come in sets. */
+static int64_t count_copies(const dt_nccl_reader *reader)
 {
-    length = length < MAX_NAME_BYTES ? length : MAX_NAME_BYTES;
-    return dt_batch_spell(reader->batch, dt_batch_span(reader->batch, text, length));
+    const int64_t by_rows = reader->rowless.line ? reader->table.first_size_rows : 0;
+    return dt_max(1, dt_max(reader->test.first_ranks, by_rows));
 }
 
-static void forget_test(log_reader *reader)
+/* The end of a long list of ranks still shows how many there were. */
+static void count_ranks(dt_nccl_reader *reader)
 {
-    dt_names_free(&reader->test.group_hosts);
-    reader->test = (preamble){0};
-    reader->table = (open_table){0};
-}
-
-static dt_text spell_versions(log_reader *reader)
-{
-    const preamble *test = &reader->test;
-    const char *const keys[] = {"cuda", "nccl", "nccl-tests"};
-    const dt_label *values[] = {&test->cuda_version, &test->library_version, &test->tests_version};
-    char json[DT_COUNT(keys) * (sizeof(dt_label) + 20)];
-    char *end = json;
-    for (size_t i = 0; i < DT_COUNT(keys); i++)
-        if (values[i]->text[0])
-            end +=
-                sprintf(end, "%c\"%s\":\"%s\"", end == json ? '{' : ',', keys[i], values[i]->text);
-    if (end > json)
-        *end++ = '}';
-    return dt_batch_span(reader->batch, json, (size_t)(end - json));
-}
-
-static void describe_samples(log_reader *reader, const dt_nccl_setting *setting)
-{
-    dt_batch *batch = reader->batch;
-    dt_recording recording = dt_recording_blank();
-    recording.device = dt_batch_text(batch, setting->device);
-    recording.system = dt_batch_text(batch, reader->request->hints.system);
-    recording.source = dt_batch_text(batch, "nccl-tests");
-    recording.versions = spell_versions(reader);
-    recording.world_size = setting->ranks;
-    const uint32_t number = dt_batch_add_recording(batch, &recording);
-    const dt_text collective = dt_batch_text(batch, setting->collective);
-    for (size_t i = reader->table.first_sample; i < batch->collectives.count; i++) {
-        dt_collective_sample *sample = &batch->collectives.items[i];
-        sample->recording = number;
-        sample->collective = collective;
-        sample->ranks = (int32_t)setting->ranks;
-        sample->hosts = setting->hosts ? (int32_t)setting->hosts : DT_UNKNOWN;
-        sample->dtype = sample->dtype ? sample->dtype : reader->table.dtype;
+    dt_nccl_preamble *test = &reader->test;
+    const int64_t lists = dt_max(test->first_ranks, 1);
+    if (test->listed_ranks == lists * (test->last_rank + 1)) {
+        test->ranks = test->group_ranks / lists;
+        test->hosts = (test->group_hosts.count + lists - 1) / lists;
+    } else if (test->ends_in_rank && test->group == 0 && test->group_ranks == test->listed_ranks &&
+               !reader->request->hints.ranks) {
+        test->ranks = test->last_rank + 1;
     }
 }
 
-static dt_status keep_table(log_reader *reader, dt_error *err)
+static void warn_of_cut(dt_nccl_reader *reader, int64_t line, int64_t end_line, int64_t rows)
 {
-    const preamble *test = &reader->test;
-    dt_nccl_table *table = &reader->table.figures;
-    const bool lists_all = test->listed_ranks == test->last_rank + 1;
-    table->stated =
-        (dt_nccl_setting){test->collective, test->device, lists_all ? test->group_ranks : 0,
-                          lists_all ? test->group_hosts.count : 0};
-    dt_status status = dt_nccl_settle(&reader->table.evidence, reader->request, table, err);
-    if (status != DT_OK) {
-        dt_error_prefix(err, "line %" PRId64, table->line);
-        return status;
-    }
-    describe_samples(reader, &table->stored);
-    if (table->wrong_rows)
+    if (!reader->first_cut_line)
+        reader->first_cut_line = end_line;
+    dt_nccl_warn(reader->request, line,
+                 "this test is cut off at line %" PRId64 " after %" PRId64
+                 " row%s, and is left out; whole tables are kept",
+                 end_line, rows, rows == 1 ? "" : "s");
+}
+
+static void settle_rowless(dt_nccl_reader *reader, bool was_a_copy)
+{
+    if (reader->rowless.line && !was_a_copy)
+        warn_of_cut(reader, reader->rowless.line, reader->rowless.end_line, 0);
+    reader->rowless.line = 0;
+}
+
+static dt_status keep_copies(dt_nccl_reader *reader, dt_error *err)
+{
+    const int64_t copies = count_copies(reader);
+    settle_rowless(reader, copies > 1);
+    count_ranks(reader);
+    DT_TRY(dt_nccl_keep_table(reader, err));
+    const dt_nccl_table *table = &reader->table.figures;
+    if (copies > 1)
         dt_nccl_warn(reader->request, table->line,
-                     "%" PRId64 " of the table's rows failed validation (#wrong): the data arrived "
-                     "damaged, so distrust their times",
-                     table->wrong_rows);
-    if (test->has_mixed_devices)
-        dt_nccl_warn(reader->request, table->line,
-                     "the ranks have different devices; the table is stored under the first");
-    dt_nccl_summary *summary = reader->summary;
-    if (!DT_APPEND(summary->tables, *table))
-        return DT_NO_MEMORY(err);
-    return dt_batch_status(reader->batch, err);
+                     "%" PRId64 " copies of the test ran apart, each on %" PRId64
+                     " rank%s, so nothing between them was measured; to measure that, build "
+                     "nccl-tests with MPI=1 and start it with that MPI's launcher",
+                     copies, table->stored.ranks, table->stored.ranks == 1 ? "" : "s");
+    return DT_OK;
 }
 
 /* Decides whether a table without its closing lines lacks rows too. People often leave those lines
  * out when they copy a table. */
-static bool is_cut_off(const log_reader *reader)
+static bool is_cut_off(const dt_nccl_reader *reader)
 {
-    const preamble *test = &reader->test;
+    const dt_nccl_preamble *test = &reader->test;
     const int64_t last_bytes = reader->table.last_bytes;
     if (reader->table.row_is_unfinished)
         return true;
@@ -142,72 +83,30 @@ static dt_status refuse_row(int64_t line, dt_error *err)
     return DT_BAD_INPUT(err, "line %" PRId64 ": the row does not fit the table's columns", line);
 }
 
-static dt_status end_test(log_reader *reader, bool has_closing_line, dt_error *err)
+static dt_status end_test(dt_nccl_reader *reader, dt_error *err)
 {
-    const open_table *table = &reader->table;
+    const dt_nccl_open_table *table = &reader->table;
+    const int64_t line = table->is_open ? table->figures.line : reader->test.line;
     dt_status status = DT_OK;
-    if (has_closing_line && table->row_is_unfinished)
+    if (table->closing_lines && table->row_is_unfinished)
         return refuse_row(table->row.line, err);
-    if (table->figures.rows > 0 && (has_closing_line || !is_cut_off(reader))) {
-        status = keep_table(reader, err);
-    } else if (table->is_open || reader->test.line) {
-        const int64_t line = table->is_open ? table->figures.line : reader->test.line;
-        if (table->is_open)
-            reader->batch->collectives.count = table->first_sample;
-        if (!reader->first_cut_line)
-            reader->first_cut_line = reader->line.number;
-        dt_nccl_warn(reader->request, line,
-                     "this test is cut off at line %" PRId64 " after %" PRId64
-                     " row%s, and is left out; whole tables are kept",
-                     reader->line.number, table->figures.rows, table->figures.rows == 1 ? "" : "s");
+    if (table->figures.rows > 0 && (table->closing_lines || !is_cut_off(reader))) {
+        status = keep_copies(reader, err);
+    } else if (table->figures.rows > 0) {
+        reader->batch->collectives.count = table->first_sample;
+        settle_rowless(reader, false);
+        warn_of_cut(reader, line, reader->line.number, table->figures.rows);
+    } else if (line) {
+        reader->rowless.line = reader->rowless.line ? reader->rowless.line : line;
+        reader->rowless.end_line = reader->line.number;
     }
-    forget_test(reader);
+    dt_nccl_forget_test(reader);
     return status;
 }
 
-static void add_samples(log_reader *reader, const dt_nccl_row *row)
+static dt_status read_row(dt_nccl_reader *reader, bool *is_row, dt_error *err)
 {
-    const dt_text dtype = dt_batch_text(reader->batch, dt_dtype_canonical_name(row->dtype));
-    reader->table.dtype = dtype ? dtype : reader->table.dtype;
-    for (int i = 0; i < row->result_count && row->bytes > 0; i++)
-        if (row->results[i].time_ns > 0)
-            dt_batch_add_collective(reader->batch,
-                                    &(dt_collective_sample){.start_ns = DT_UNKNOWN,
-                                                            .time_ns = row->results[i].time_ns,
-                                                            .bytes = row->bytes,
-                                                            .sequence = DT_UNKNOWN,
-                                                            .dtype = reader->table.dtype,
-                                                            .in_place = i == 1});
-}
-
-static dt_status add_row(log_reader *reader, dt_error *err)
-{
-    open_table *table = &reader->table;
-    const dt_nccl_row *row = &table->row;
-    dt_nccl_table *figures = &table->figures;
-    if (figures->rows++ == 0 || row->bytes > figures->max_bytes) {
-        figures->max_bytes = row->bytes;
-        figures->time_at_max_ns = row->results[0].time_ns;
-    }
-    figures->zero_byte_rows += row->bytes == 0;
-    figures->wrong_rows += row->results[0].is_wrong || row->results[1].is_wrong;
-    figures->total_ns += row->results[0].time_ns;
-    figures->in_place_total_ns =
-        row->result_count > 1 ? figures->in_place_total_ns + row->results[1].time_ns : DT_UNKNOWN;
-    if (dt_max(figures->total_ns, figures->in_place_total_ns) > INT64_MAX / 2)
-        return DT_BAD_INPUT(err, "line %" PRId64 ": the times add up to more than a century",
-                            row->line);
-    if (!figures->dtype)
-        figures->dtype = keep_text(reader, row->dtype, strlen(row->dtype));
-    table->last_bytes = row->bytes;
-    dt_nccl_evidence_add(&table->evidence, &table->columns, row);
-    add_samples(reader, row);
-    return dt_batch_status(reader->batch, err);
-}
-
-static dt_status read_row(log_reader *reader, bool *is_row, dt_error *err)
-{
-    open_table *table = &reader->table;
+    dt_nccl_open_table *table = &reader->table;
     dt_nccl_row started;
     dt_row_state state = dt_nccl_row_start(&reader->line, &table->columns, &started);
     if (state == DT_ROW_DAMAGED)
@@ -222,37 +121,26 @@ static dt_status read_row(log_reader *reader, bool *is_row, dt_error *err)
     if (!*is_row)
         return DT_OK;
     table->row_is_unfinished = table->row.result_count < table->columns.result_count;
-    return table->row_is_unfinished ? DT_OK : add_row(reader, err);
+    return table->row_is_unfinished ? DT_OK : dt_nccl_add_row(reader, err);
 }
 
 /* Called for each line of a preamble. The first one ends the test before it. */
-static dt_status start_test(log_reader *reader, dt_error *err)
+static dt_status start_test(dt_nccl_reader *reader, dt_error *err)
 {
     if (reader->table.is_open)
-        DT_TRY(end_test(reader, false, err));
+        DT_TRY(end_test(reader, err));
     if (!reader->test.line)
         reader->test.line = reader->line.number;
     return DT_OK;
 }
 
-static dt_status start_table(log_reader *reader, const dt_nccl_columns *columns, dt_error *err)
+static dt_status start_table(dt_nccl_reader *reader, const dt_nccl_columns *columns, dt_error *err)
 {
-    const int64_t line = reader->line.number;
+    /* Each copy of a test prints the header. */
+    if (reader->table.is_open && reader->table.figures.rows == 0)
+        return DT_OK;
     DT_TRY(start_test(reader, err));
-    if (columns->has_cpu_time)
-        return DT_BAD_INPUT(err,
-                            "line %" PRId64 ": cputime is the time to launch a collective, not "
-                            "its cost; run the test without --report_cputime",
-                            line);
-    if (reader->table_count == DT_NCCL_MAX_TABLES)
-        return DT_BAD_INPUT(err, "line %" PRId64 ": a log may hold at most %d tables", line,
-                            DT_NCCL_MAX_TABLES);
-    reader->table = (open_table){.is_open = true,
-                                 .columns = *columns,
-                                 .figures = {.number = reader->table_count++, .line = line},
-                                 .evidence = dt_nccl_evidence_blank(),
-                                 .first_sample = reader->batch->collectives.count};
-    return DT_OK;
+    return dt_nccl_start_table(reader, columns, err);
 }
 
 /* 0 if the line lacks it. */
@@ -274,23 +162,18 @@ static dt_label leading_version(const char *text)
 }
 
 /* "# nccl-tests version 2.17.6 nccl-headers=22807 nccl-library=22807" */
-static void read_tests_version(preamble *test, const dt_line *line, int at)
+static void read_tests_version(dt_nccl_preamble *test, const dt_line *line, int at)
 {
     static const char key[] = "nccl-library=";
     test->tests_version = leading_version(dt_line_word(line, at));
-    for (int64_t code; at < line->count; at++) {
-        if (strncmp(line->words[at], key, strlen(key)) != 0 ||
-            !dt_word_whole(line->words[at] + strlen(key), &code) || code > 9999999)
-            continue;
-        const int major_unit =
-            code < 10000 ? 1000 : 10000; /* the code gained a digit in NCCL 2.9 */
-        (void)snprintf(test->library_version.text, sizeof(dt_label), "%d.%d.%d",
-                       (int)code / major_unit, (int)code % major_unit / 100, (int)code % 100);
-    }
+    for (int64_t code; at < line->count; at++)
+        if (strncmp(line->words[at], key, strlen(key)) == 0 &&
+            dt_word_whole(line->words[at] + strlen(key), &code))
+            dt_nccl_set_version(test, code);
 }
 
 /* "NCCL version 2.9.9+cuda11.2" */
-static void read_library_version(preamble *test, const char *word)
+static void read_library_version(dt_nccl_preamble *test, const char *word)
 {
     const char *cuda = strstr(word, "+cuda");
     if (leading_version(word).text[0])
@@ -300,7 +183,7 @@ static void read_library_version(preamble *test, const char *word)
 }
 
 /* "# nThread 1 nGpus 8 minBytes 8 maxBytes 1024 step: 2(factor) ..." */
-static void read_sizes(preamble *test, const dt_line *line)
+static void read_sizes(dt_nccl_preamble *test, const dt_line *line)
 {
     dt_decimal step = {0};
     const char *unit = dt_decimal_parse(dt_line_word(line, dt_line_find(line, "step:")), &step);
@@ -311,39 +194,18 @@ static void read_sizes(preamble *test, const dt_line *line)
         test->step = 0;
 }
 
-static void read_device_name(log_reader *reader, int at)
+/* "#  Rank  0 Group  0 Pid 383231 on host0 device  0 [0000:c3:00] NVIDIA H100 80GB HBM3" */
+static dt_status read_rank(dt_nccl_reader *reader, int host_at, dt_error *err)
 {
     const dt_line *line = &reader->line;
-    char name[DT_LINE_BYTES + 1];
-    char *end = name;
+    char device[DT_LINE_BYTES + 1] = "";
+    char *end = device;
+    int at = host_at + 3;
     for (at += dt_line_word(line, at)[0] == '['; at < line->count; at++)
-        end = stpcpy(stpcpy(end, end > name ? " " : ""), line->words[at]);
-    const char *device = keep_text(reader, name, (size_t)(end - name));
-    if (!reader->test.device)
-        reader->test.device = device;
-    reader->test.has_mixed_devices |= device && device != reader->test.device;
-}
-
-/* "#  Rank  0 Group  0 Pid 383231 on host0 device  0 [0000:c3:00] NVIDIA H100 80GB HBM3". Under
- * NCCL_TESTS_SPLIT, the table is about the first rank's group. */
-static dt_status read_rank(log_reader *reader, int host_at, dt_error *err)
-{
-    preamble *test = &reader->test;
-    const dt_line *line = &reader->line;
-    const int64_t rank = number_after(line, "Rank"), group = number_after(line, "Group");
-    if (rank >= DT_NCCL_MAX_RANKS)
-        return DT_BAD_INPUT(err, "line %" PRId64 ": a test may have at most %d ranks", line->number,
-                            DT_NCCL_MAX_RANKS);
-    if (test->listed_ranks++ == 0)
-        test->group = group;
-    test->last_rank = dt_max(test->last_rank, rank);
-    if (group != test->group)
-        return DT_OK;
-    test->group_ranks++;
-    read_device_name(reader, host_at + 3);
-    const char *host = line->words[host_at];
-    return dt_names_add(&test->group_hosts, host, strlen(host)) == DT_NONE ? DT_NO_MEMORY(err)
-                                                                           : DT_OK;
+        end = stpcpy(stpcpy(end, end > device ? " " : ""), line->words[at]);
+    reader->test.ends_in_rank = true;
+    return dt_nccl_add_rank(reader, number_after(line, "Rank"), number_after(line, "Group"),
+                            line->words[host_at], device, err);
 }
 
 /* 0 unless the line lists a rank. */
@@ -357,17 +219,17 @@ static int find_host(const dt_line *line)
 }
 
 /* A test that fails to start prints some of its preamble, which the next one must not inherit. */
-static dt_status restart_test(log_reader *reader, bool is_repeated, dt_error *err)
+static dt_status restart_test(dt_nccl_reader *reader, bool is_repeated, dt_error *err)
 {
     if (is_repeated)
-        DT_TRY(end_test(reader, false, err));
+        DT_TRY(end_test(reader, err));
     return start_test(reader, err);
 }
 
-static dt_status read_preamble(log_reader *reader, dt_error *err)
+static dt_status read_preamble(dt_nccl_reader *reader, dt_error *err)
 {
     const dt_line *line = &reader->line;
-    preamble *test = &reader->test;
+    dt_nccl_preamble *test = &reader->test;
     const int version = dt_line_find(line, "nccl-tests version");
     const int name = dt_line_find(line, "Collective test starting:");
     const int host = find_host(line);
@@ -377,7 +239,8 @@ static dt_status read_preamble(log_reader *reader, dt_error *err)
     } else if (name) {
         const char *word = dt_line_word(line, name), *suffix = strstr(word, "_perf");
         DT_TRY(restart_test(reader, test->collective || test->max_bytes, err));
-        test->collective = keep_text(reader, word, suffix ? (size_t)(suffix - word) : strlen(word));
+        test->collective =
+            dt_nccl_keep_text(reader, word, suffix ? (size_t)(suffix - word) : strlen(word));
     } else if (number_after(line, "nThread") && number_after(line, "nGpus")) {
         DT_TRY(restart_test(reader, test->listed_ranks > 0, err));
         read_sizes(test, line);
@@ -386,11 +249,13 @@ static dt_status read_preamble(log_reader *reader, dt_error *err)
         DT_TRY(read_rank(reader, host, err));
     } else if (number_after(line, "Reducing maxBytes to")) {
         test->max_bytes = number_after(line, "Reducing maxBytes to");
+    } else if (!reader->table.is_open && !dt_line_find(line, "#")) {
+        test->ends_in_rank = false; /* such as "...", where more ranks may have stood */
     }
     return dt_batch_status(reader->batch, err);
 }
 
-static dt_status read_line(log_reader *reader, dt_error *err)
+static dt_status read_line(dt_nccl_reader *reader, dt_error *err)
 {
     const dt_line *line = &reader->line;
     if (reader->table.is_open) {
@@ -407,26 +272,29 @@ static dt_status read_line(log_reader *reader, dt_error *err)
         return DT_OK;
     }
     if (reader->table.is_open &&
-        (dt_line_find(line, "Out of bounds values") || dt_line_find(line, "Avg bus bandwidth")))
-        return end_test(reader, true, err);
+        (dt_line_find(line, "Out of bounds values") ||
+         (!reader->table.closing_lines && dt_line_find(line, "Avg bus bandwidth"))))
+        return ++reader->table.closing_lines < count_copies(reader) ? DT_OK : end_test(reader, err);
     dt_nccl_columns columns;
     if (dt_nccl_header_read(line, &columns))
         return start_table(reader, &columns, err);
     return read_preamble(reader, err);
 }
 
-static dt_status read_log(log_reader *reader, dt_error *err)
+static dt_status read_log(dt_nccl_reader *reader, dt_error *err)
 {
     const dt_import_request *request = reader->request;
     for (;;) {
         DT_TRY(dt_line_next(&reader->line, err));
         if (reader->line.is_at_end)
             break;
-        DT_TRY(read_line(reader, err));
+        if (reader->line.count > 0)
+            DT_TRY(read_line(reader, err));
         if (request->progress && reader->line.number % PROGRESS_LINES == 0)
             DT_TRY(request->progress(request->context, reader->line.read_bytes, err));
     }
-    DT_TRY(end_test(reader, false, err));
+    DT_TRY(end_test(reader, err));
+    settle_rowless(reader, false);
     if (reader->summary->tables.count > 0)
         return DT_OK;
     if (reader->first_cut_line)
@@ -439,11 +307,11 @@ static dt_status read_log(log_reader *reader, dt_error *err)
 dt_status dt_nccl_log_read(dt_input *input, const dt_import_request *request, dt_batch *batch,
                            dt_nccl_summary *summary, dt_error *err)
 {
-    log_reader reader = {
+    dt_nccl_reader reader = {
         .request = request, .batch = batch, .summary = summary, .line.input = input};
     *summary = (dt_nccl_summary){0};
     batch->format = "nccl-tests";
     dt_status status = read_log(&reader, err);
-    forget_test(&reader);
+    dt_nccl_forget_test(&reader);
     return status;
 }

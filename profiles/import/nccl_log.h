@@ -14,7 +14,7 @@ typedef struct {
 } dt_nccl_setting;
 
 typedef struct {
-    int64_t number, line;   /* among all of the log's tables, from 0; of its header */
+    int64_t number, line;   /* among all of the log's tables, from 0; of its header, or 0 */
     dt_nccl_setting stated; /* as the log spells it */
     dt_nccl_setting stored; /* with what the columns prove and the hints add */
     const char *dtype;      /* of the first row, as the log spells it */
@@ -32,5 +32,9 @@ typedef struct {
  * other is whole: then the log is refused. */
 dt_status dt_nccl_log_read(dt_input *input, const dt_import_request *request, dt_batch *batch,
                            dt_nccl_summary *summary, dt_error *err);
+
+/* The same for the JSON of nccl-tests' -J, and of rccl-tests' -Z json. */
+dt_status dt_nccl_json_read(dt_input *input, const dt_import_request *request, dt_batch *batch,
+                            dt_nccl_summary *summary, dt_error *err);
 
 #endif

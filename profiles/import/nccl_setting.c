@@ -10,7 +10,7 @@ void dt_nccl_warn(const dt_import_request *request, int64_t line, const char *fo
     if (!request->warn)
         return;
     char text[512];
-    const int used = snprintf(text, sizeof text, "line %" PRId64 ": ", line);
+    const int used = line ? snprintf(text, sizeof text, "line %" PRId64 ": ", line) : 0;
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(text + used, sizeof text - (size_t)used, format, arguments);

@@ -10,7 +10,7 @@
 dt_status dt_nccl_settle(const dt_nccl_evidence *evidence, const dt_import_request *request,
                          dt_nccl_table *table, dt_error *err);
 
-/* Passes a sentence about `line` to the request's `warn`. */
+/* Passes a sentence about `line`, which may be 0, to the request's `warn`. */
 DT_PRINTF(3, 4)
 void dt_nccl_warn(const dt_import_request *request, int64_t line, const char *format, ...);
 

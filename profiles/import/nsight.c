@@ -167,6 +167,19 @@ static void describe_session(dt_export *file, dt_batch *batch)
             capture->base_ns = dt_export_time(file, rows, 0);
 }
 
+/* Without NCCL's ranges an export has no ranks, and people must still tell its processes apart. */
+static void name_processes(dt_capture *capture, dt_batch *batch)
+{
+    for (size_t i = 0; i < capture->devices.count && capture->devices.count > 1; i++) {
+        dt_capture_device *device = &capture->devices.items[i];
+        char text[80];
+        (void)sqlite3_snprintf(sizeof text, text, "process %lld on device %lld",
+                               (long long)(device->process & 0xFFFFFF), (long long)device->number);
+        if (device->recording.rank == DT_UNKNOWN)
+            device->recording.source = dt_batch_text(batch, text);
+    }
+}
+
 static void read_tables(dt_export *file, dt_batch *batch)
 {
     read_work(file, KERNELS, "value",
@@ -178,6 +191,7 @@ static void read_tables(dt_export *file, dt_batch *batch)
     read_launches(file, "CUPTI_ACTIVITY_KIND_RUNTIME");
     describe_session(file, batch);
     dt_export_read_ranges(file);
+    name_processes(&file->capture, batch);
 }
 
 /* An export made with --lazy=false has every table, even those that it has nothing for. */

@@ -1,12 +1,12 @@
 #include "profiles/import/table.h"
 
 #include "core/io/csv_table.h"
+#include "core/io/name_list.h"
 #include "profiles/import/table_rows.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 enum { PROGRESS_ROWS = 4096 };
 #define COLUMN(name) (1U << DT_COLUMN_##name)
@@ -15,11 +15,15 @@ enum { PROGRESS_ROWS = 4096 };
 static const struct {
     const char *name;
     unsigned columns;
+    unsigned defaulted_columns, other_columns; /* that its rows use too */
 } layouts[DT_TABLE_LAYOUT_COUNT] = {
-    [DT_TABLE_MATMUL] = {"matmul", COLUMN(M) | COLUMN(N) | COLUMN(K)},
-    [DT_TABLE_ATTENTION] = {"attention", COLUMN(HEADS) | COLUMN(SEQ) | COLUMN(HEAD_DIM)},
-    [DT_TABLE_ELEMENTWISE] = {"elementwise", COLUMN(OP) | COLUMN(ROWS) | COLUMN(COLS)},
-    [DT_TABLE_COLLECTIVE] = {"collective", COLUMN(COLLECTIVE) | COLUMN(BYTES)},
+    [DT_TABLE_MATMUL] = {"matmul", COLUMN(M) | COLUMN(N) | COLUMN(K), COLUMN(BATCH), 0},
+    [DT_TABLE_ATTENTION] = {"attention", COLUMN(HEADS) | COLUMN(SEQ) | COLUMN(HEAD_DIM),
+                            COLUMN(BATCH) | COLUMN(KV_HEADS) | COLUMN(CAUSAL), 0},
+    [DT_TABLE_ELEMENTWISE] = {"elementwise", COLUMN(OP) | COLUMN(ROWS) | COLUMN(COLS), 0,
+                              COLUMN(BYTES)},
+    [DT_TABLE_COLLECTIVE] = {"collective", COLUMN(COLLECTIVE) | COLUMN(BYTES), 0,
+                             COLUMN(RANKS) | COLUMN(HOSTS)},
 };
 
 struct dt_table {
@@ -28,7 +32,7 @@ struct dt_table {
     const char **padded; /* a row, cut or filled to the header's width */
     dt_arena arena;
     size_t places[DT_COLUMN_COUNT];
-    unsigned columns, repeated_columns, layouts; /* as sets of bits */
+    unsigned columns, repeated_columns, layouts, used_layouts; /* as sets of bits */
     bool is_recognised;
     dt_row_reader reader;
 };
@@ -39,13 +43,14 @@ const char *dt_table_layout_name(dt_table_layout layout)
 }
 
 /* Returns DT_COLUMN_COUNT if unknown. */
-static dt_column find_column(const char *heading)
+static dt_column find_column(const char *heading, bool *is_alias)
 {
     const dt_label name = dt_heading_name(heading);
     dt_column column = 0;
     while (column < DT_COLUMN_COUNT && strcmp(name.text, dt_column_name(column)) != 0)
         column++;
-    return column;
+    *is_alias = column == DT_COLUMN_COUNT;
+    return *is_alias ? dt_column_of_alias(name.text) : column;
 }
 
 static unsigned layouts_within(unsigned columns)
@@ -57,14 +62,18 @@ static unsigned layouts_within(unsigned columns)
     return found;
 }
 
+/* A column's own name goes before another name for it, whose column then changes nothing. */
 static void try_as_header(dt_table *table, const dt_csv_row *row)
 {
+    unsigned named = 0;
     table->columns = table->repeated_columns = 0;
     for (size_t i = 0; i < row->count; i++) {
-        const dt_column column = find_column(row->cells[i]);
-        if (column == DT_COLUMN_COUNT)
+        bool is_alias = false;
+        const dt_column column = find_column(row->cells[i], &is_alias);
+        if (column == DT_COLUMN_COUNT || (is_alias && table->columns & 1U << column))
             continue;
-        table->repeated_columns |= table->columns & 1U << column;
+        table->repeated_columns |= named & 1U << column;
+        named |= (unsigned)!is_alias << column;
         table->columns |= 1U << column;
         table->places[column] = i;
     }
@@ -128,7 +137,7 @@ static dt_status open_table(dt_input *input, const dt_row_reader *reader, dt_tab
         dt_table_close(table);
         return status;
     }
-    table->reader.style.is_comma_separated = dt_csv_separator(table->csv) == ',';
+    table->reader.style.separator = dt_csv_separator(table->csv);
     *out = table;
     return DT_OK;
 }
@@ -148,27 +157,27 @@ const dt_csv_row *dt_table_header(const dt_table *table)
 
 static bool repeats_header(const dt_table *table, const dt_csv_row *row)
 {
+    bool is_alias = false;
     for (dt_column column = 0; column < DT_COLUMN_COUNT; column++)
         if (table->columns & 1U << column &&
             (table->places[column] >= row->count ||
-             find_column(row->cells[table->places[column]]) != column))
+             find_column(row->cells[table->places[column]], &is_alias) != column))
             return false;
     return true;
 }
 
-static dt_status check_time_unit(const dt_table *table, const dt_csv_row *units, dt_error *err)
+static dt_status check_units(const dt_table *table, const dt_csv_row *units, dt_error *err)
 {
-    static const char *const others[] = {"s",  "sec",  "seconds",    "ms", "msec", "milliseconds",
-                                         "ns", "nsec", "nanoseconds"};
-    const size_t place = table->places[DT_COLUMN_TIME_US];
-    if (!table->reader.wants_times || place >= units->count)
-        return DT_OK;
-    const char *unit = units->cells[place] + strspn(units->cells[place], "([ ");
-    const size_t length = strcspn(unit, ")] ");
-    for (size_t i = 0; i < DT_COUNT(others); i++)
-        if (length == strlen(others[i]) && strncasecmp(unit, others[i], length) == 0)
-            return DT_BAD_INPUT(err, "line %" PRId64 ": time_us is in microseconds, not %s",
-                                units->line, others[i]);
+    for (dt_column column = 0; column < DT_COLUMN_COUNT; column++) {
+        if (!(table->columns & 1U << column) || table->places[column] >= units->count ||
+            (column == DT_COLUMN_TIME_US && !table->reader.wants_times))
+            continue;
+        const char *unit = units->cells[table->places[column]];
+        const char *wanted = dt_column_wants_unit(column, dt_heading_name(unit).text);
+        if (wanted)
+            return DT_BAD_INPUT(err, "line %" PRId64 ": %s is in %s, not %.40s", units->line,
+                                dt_column_name(column), wanted, unit);
+    }
     return DT_OK;
 }
 
@@ -189,6 +198,7 @@ static dt_status read_row(dt_table *table, dt_table_row *row, dt_error *err)
         return DT_BAD_INPUT(err, "the row fills the columns of %s of the header's layouts",
                             fitting ? "more than one" : "none");
     row->layout = (dt_table_layout)__builtin_ctz(fitting);
+    table->used_layouts |= fitting;
     table->reader.line = row->csv.line;
     DT_TRY(dt_table_row_read(&table->reader, row, err));
     return dt_batch_status(table->reader.batch, err);
@@ -199,8 +209,8 @@ dt_status dt_table_next(dt_table *table, dt_table_row *out, dt_error *err)
     dt_table_row row = {0};
     do {
         DT_TRY(dt_csv_next(table->csv, &row.csv, err));
-        if (dt_csv_gives_units(&table->header, &row.csv))
-            DT_TRY(check_time_unit(table, &row.csv, err));
+        if (dt_csv_gives_units(&table->header, &row.csv) && !repeats_header(table, &row.csv))
+            DT_TRY(check_units(table, &row.csv, err));
     } while (row.csv.count > 0 &&
              (row.csv.is_blank || dt_csv_is_comment(&table->header, &row.csv) ||
               repeats_header(table, &row.csv) || dt_csv_gives_units(&table->header, &row.csv)));
@@ -215,6 +225,56 @@ dt_status dt_table_next(dt_table *table, dt_table_row *out, dt_error *err)
     }
     *out = row;
     return DT_OK;
+}
+
+/* Labels, and figures that follow from the time, say nothing about what was measured. */
+static bool is_label(const char *heading)
+{
+    static const char *const labels[] = {"",      "id",    "split",      "holdout",
+                                         "note",  "notes", "comment",    "tflops",
+                                         "algbw", "busbw", "estimate_us"};
+    for (size_t i = 0; i < DT_COUNT(labels); i++)
+        if (strcmp(*heading ? dt_heading_name(heading).text : "", labels[i]) == 0)
+            return i > 0 || !*heading;
+    return false;
+}
+
+const char *dt_table_note_skipped(dt_table *table)
+{
+    unsigned used =
+        COLUMN(DEVICE) | COLUMN(SYSTEM) | COLUMN(SOURCE) | COLUMN(DTYPE) | COLUMN(TIME_US);
+    for (int k = 0; k < DT_TABLE_LAYOUT_COUNT; k++)
+        if (table->layouts >> k & 1 || table->used_layouts >> k & 1)
+            used |= layouts[k].columns | layouts[k].defaulted_columns | layouts[k].other_columns;
+    dt_name_list skipped = {0};
+    for (size_t i = 0; i < table->header.count; i++) {
+        bool is_alias = false;
+        const dt_column column = find_column(table->header.cells[i], &is_alias);
+        if (!(used >> column & 1 && table->places[column] == i) &&
+            !is_label(table->header.cells[i]))
+            dt_name_list_add(&skipped, table->header.cells[i]);
+    }
+    return dt_name_list_note(&skipped, DT_UNKNOWN_COLUMNS, &table->arena);
+}
+
+const char *dt_table_note_defaults(dt_table *table)
+{
+    static const char *const defaults[DT_COLUMN_COUNT] = {[DT_COLUMN_BATCH] = "batch is 1",
+                                                          [DT_COLUMN_KV_HEADS] =
+                                                              "kv_heads is heads",
+                                                          [DT_COLUMN_CAUSAL] = "causal is 0"};
+    unsigned lacking = 0;
+    for (int k = 0; k < DT_TABLE_LAYOUT_COUNT; k++)
+        lacking |=
+            table->used_layouts >> k & 1 ? layouts[k].defaulted_columns & ~table->columns : 0;
+    /* M, N and K are a whole product, unless another column may be its batch. */
+    if (!(table->used_layouts >> DT_TABLE_ATTENTION & 1) && !dt_table_note_skipped(table))
+        return NULL;
+    dt_name_list taken = {0};
+    for (dt_column column = 0; column < DT_COLUMN_COUNT; column++)
+        if (lacking >> column & 1)
+            dt_name_list_add(&taken, defaults[column]);
+    return dt_name_list_note(&taken, "For lack of a column, it is assumed that ", &table->arena);
 }
 
 void dt_table_close(dt_table *table)
@@ -275,6 +335,11 @@ dt_status dt_table_read(dt_input *input, const dt_import_request *request, dt_ba
     DT_TRY(open_table(input, &reader, &table, &summary->is_not_a_table, err));
     dt_names origins = {0};
     dt_status status = read_rows(table, request, &origins, summary, err);
+    const char *skipped = status == DT_OK ? dt_table_note_skipped(table) : NULL;
+    if (skipped && request->warn)
+        request->warn(request->context, skipped);
+    if (status == DT_OK)
+        summary->defaults = dt_batch_text(batch, dt_table_note_defaults(table));
     dt_names_free(&origins);
     dt_table_close(table);
     return status;

@@ -35,11 +35,16 @@ dt_status dt_table_open(dt_input *input, const dt_import_hints *hints, dt_batch 
 const dt_csv_row *dt_table_header(const dt_table *table);
 /* Passes over blank rows, comments, a row of units and repeats of the header. */
 dt_status dt_table_next(dt_table *table, dt_table_row *out, dt_error *err);
+/* After the last row: a sentence on the columns that were not read, and one on the defaults that
+ * were taken. NULL if there is nothing to say; valid until the table is closed. */
+const char *dt_table_note_skipped(dt_table *table);
+const char *dt_table_note_defaults(dt_table *table);
 void dt_table_close(dt_table *table);
 
 typedef struct {
     int64_t rows[DT_TABLE_LAYOUT_COUNT];
     int64_t empty_rows;  /* of those: no time or no bytes, and so no cost */
+    dt_text defaults;    /* dt_table_note_defaults() */
     bool is_not_a_table; /* after a failure: the file is of another kind, rather than broken */
 } dt_table_summary;
 

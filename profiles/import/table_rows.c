@@ -42,6 +42,52 @@ const char *dt_column_name(dt_column column)
     return names[column];
 }
 
+static bool is_among(const char *text, const char *const *words)
+{
+    while (*words && strcasecmp(text, *words) != 0)
+        words++;
+    return *words != NULL;
+}
+
+dt_column dt_column_of_alias(const char *name)
+{
+    static const char *const aliases[DT_COLUMN_COUNT][7] = {
+        [DT_COLUMN_DEVICE] = {"device_name", "gpu_name", "gpu_model"},
+        [DT_COLUMN_SYSTEM] = {"cluster"},
+        [DT_COLUMN_DTYPE] = {"data_type", "datatype"},
+        [DT_COLUMN_BATCH] = {"batch_size", "batchsize", "batch_count", "bs", "bsz"},
+        [DT_COLUMN_HEADS] = {"num_heads", "n_heads", "nheads", "q_heads", "num_q_heads"},
+        [DT_COLUMN_KV_HEADS] = {"num_kv_heads", "n_kv_heads", "num_key_value_heads", "heads_kv"},
+        [DT_COLUMN_SEQ] = {"seq_len", "seqlen", "seq_length", "sequence_length"},
+        [DT_COLUMN_HEAD_DIM] = {"headdim", "head_size"},
+        [DT_COLUMN_CAUSAL] = {"is_causal"},
+        [DT_COLUMN_BYTES] = {"size_bytes", "num_bytes", "nbytes"},
+        [DT_COLUMN_RANKS] = {"num_ranks", "n_ranks", "nranks", "group_size"},
+        [DT_COLUMN_HOSTS] = {"num_hosts", "nodes", "num_nodes", "nnodes"},
+    };
+    dt_column column = 0;
+    while (column < DT_COLUMN_COUNT && !is_among(name, aliases[column]))
+        column++;
+    return column;
+}
+
+const char *dt_column_wants_unit(dt_column column, const char *unit)
+{
+    static const char *const times[] = {"s",       "sec",  "secs",        "seconds", "min",
+                                        "minutes", "ms",   "msec",        "millis",  "milliseconds",
+                                        "ns",      "nsec", "nanoseconds", "cycles",  NULL};
+    static const char *const sizes[] = {"kb",     "kib",       "mb",        "mib",       "gb",
+                                        "gib",    "kilobytes", "megabytes", "gigabytes", "kbytes",
+                                        "mbytes", "gbytes",    "bits",      "elements",  NULL};
+    static const char *const multiples[] = {"k", "m", "g", "ki", "thousands", "millions", NULL};
+    const bool is_multiple = is_among(unit, multiples) && strcmp(unit, dt_column_name(column)) != 0;
+    if (column == DT_COLUMN_TIME_US)
+        return is_multiple || is_among(unit, times) ? "microseconds" : NULL;
+    if (column == DT_COLUMN_BYTES)
+        return is_multiple || is_among(unit, sizes) ? "bytes" : NULL;
+    return is_multiple ? "plain numbers" : NULL;
+}
+
 static dt_status refuse_cell(const dt_row_reader *reader, dt_column column, const char *wanted,
                              dt_error *err)
 {
@@ -156,13 +202,6 @@ static dt_status read_matmul(dt_row_reader *reader, dt_signature *signature, dt_
     const operand_list batched = {2, 3, {{batch, m, k}, {batch, k, n}}};
     signature->name = dt_batch_text(reader->batch, batch > 1 ? "aten.bmm" : "aten.mm");
     return spell_operands(reader, batch > 1 ? &batched : &plain, signature, err);
-}
-
-static bool is_among(const char *text, const char *const *words)
-{
-    while (*words && strcasecmp(text, *words) != 0)
-        words++;
-    return *words != NULL;
 }
 
 static dt_status read_attention(dt_row_reader *reader, dt_signature *signature, dt_error *err)

@@ -31,6 +31,10 @@ typedef enum {
 } dt_column;
 
 const char *dt_column_name(dt_column column);
+/* These two take texts from dt_heading_name(). The first returns DT_COLUMN_COUNT if unknown. The
+ * second returns the column's own unit if `unit` is another, and else NULL. */
+dt_column dt_column_of_alias(const char *name);
+const char *dt_column_wants_unit(dt_column column, const char *unit);
 
 typedef struct {
     const char *cells[DT_COLUMN_COUNT]; /* "" where the table has no such column */

@@ -1,5 +1,6 @@
 #include "profiles/import/training_runs.h"
 
+#include "core/io/named_file.h"
 #include "core/training/run_table.h"
 
 #include <inttypes.h>
@@ -81,8 +82,7 @@ static dt_status apply_hints(run_reader *r, dt_draft *draft, dt_error *err)
 /* A device's or a network's file must still be found from another folder. */
 static const char *with_whole_path(dt_arena *arena, const char *name)
 {
-    const bool is_path = name && (strchr(name, '/') || strstr(name, ".json"));
-    char *path = is_path ? realpath(name, NULL) : NULL;
+    char *path = name && dt_names_a_file(name) ? realpath(name, NULL) : NULL;
     if (path)
         name = dt_arena_text(arena, path, strlen(path));
     free(path);

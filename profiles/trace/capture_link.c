@@ -127,7 +127,7 @@ static void adopt_orphans(dt_capture *capture, const orphans *list)
 }
 
 /* Where traces of several processes were joined, nothing says which launch a correlation means. */
-static void forget_shared_correlations(dt_capture *capture)
+static void forget_shared_correlations(dt_capture *capture, dt_trace_summary *summary)
 {
     dt_launch *launches = capture->launches.items;
     for (size_t first = 0, end = 0; first < capture->launches.count; first = end) {
@@ -136,6 +136,7 @@ static void forget_shared_correlations(dt_capture *capture)
                launches[end].correlation == launches[first].correlation;
              end++)
             is_shared |= launches[end].thread != launches[first].thread;
+        summary->shares_correlations |= is_shared;
         for (size_t i = first; i < end && is_shared; i++) {
             mark_incomplete(capture, launches[i].range);
             launches[i].range = DT_NONE;
@@ -186,7 +187,7 @@ static void match_launches(dt_capture *capture, orphans *list, dt_trace_summary 
     dt_capture_sort_by_issue(capture);
     dt_sort_in_place(capture->launches.items, capture->launches.count, sizeof(dt_launch),
                      launch_is_issued_before);
-    forget_shared_correlations(capture);
+    forget_shared_correlations(capture, summary);
 
     for (size_t at = 0, next = 0; at < count || next < capture->launches.count;) {
         if (at < count && (next == capture->launches.count ||

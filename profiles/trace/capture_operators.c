@@ -13,8 +13,9 @@ typedef struct {
     uint32_t range;
     int32_t device; /* or DT_UNKNOWN */
     int64_t start_ns, time_ns, own_ns, overlap_ns;
-    dt_text inner_name; /* of the last operator with work directly inside it */
-    bool is_spoiled;    /* the time is not the whole call's, or not one device's */
+    int64_t own_compute_ns; /* without fills and copies */
+    dt_text inner_name;     /* of the last operator with work directly inside it */
+    bool is_spoiled;        /* the time is not the whole call's, or not one device's */
 } tally;
 
 typedef struct {
@@ -94,10 +95,12 @@ static void total_kernels(emitter *e)
         work.range = call_around(capture->ranges.items, work.range);
         if (dt_work_is_kernel(&work))
             add_to_total(e, &work);
+        e->summary->compute_ns += work.kind == DT_WORK_COMPUTE ? dt_work_ns(&work) : 0;
         if (work.range != DT_NONE && (work.kind == DT_WORK_COMPUTE || work.kind == DT_WORK_MEMORY))
             capture->work.items[kept++] = work;
     }
     capture->work.count = kept;
+    e->summary->uncosted_ns = e->summary->compute_ns;
 }
 
 static tally empty_tally(uint32_t range)
@@ -129,6 +132,7 @@ static void take_own_work(dt_capture *capture, tally *sum)
                              .overlap_ns = dt_work_overlap_ns(work),
                              .is_spoiled = dt_work_ns(work) == 0});
         sum->own_ns += dt_work_ns(work);
+        sum->own_compute_ns += work->kind == DT_WORK_COMPUTE ? dt_work_ns(work) : 0;
     }
 }
 
@@ -145,6 +149,7 @@ static void add_sample(emitter *e, const dt_range *range, const tally *sum)
         .signature = e->signatures[range->detail] - 1,
         .beside_communication = dt_ran_beside(sum->overlap_ns, sum->time_ns),
     };
+    e->summary->uncosted_ns -= sum->own_compute_ns;
     (void)DT_RESERVE_NEXT(e->batch->operators);
     dt_batch_add_operator(e->batch, &sample);
 }

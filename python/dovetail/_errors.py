@@ -1,5 +1,7 @@
 """One exception for each of the library's statuses. Their messages are the library's."""
 
+import re
+
 
 class Error(Exception):
     """Any failure inside dovetail."""
@@ -30,5 +32,5 @@ _BY_STATUS: dict[int, type[Error]] = {
 
 
 def error_for(status: int, message: str) -> Error:
-    """The exception for a dt_status."""
-    return _BY_STATUS.get(status, Error)(message)
+    """The exception for a dt_status. A traceback prints it, so control characters become '?'."""
+    return _BY_STATUS.get(status, Error)(re.sub(r"[\x00-\t\x0b-\x1f\x7f-\x9f]", "?", message))

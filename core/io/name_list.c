@@ -1,4 +1,4 @@
-#include "core/training/name_list.h"
+#include "core/io/name_list.h"
 
 #include "core/io/text.h"
 
