@@ -295,7 +295,7 @@ static dt_status time_calls(profiler *p, dt_error *err)
     return time_calls_again(p, err);
 }
 
-static dt_status store(const profiler *p, dt_stored *out, dt_error *err)
+static dt_status store(profiler *p, dt_stored *out, dt_error *err)
 {
     return dt_store_batch(p->options->database, &p->batch, p->graph->path,
                           dt_options_text(p->options, "run"), out, err);
@@ -306,7 +306,7 @@ static const char *keep_text(dt_profiled *out, const char *text)
     return text ? dt_arena_text(&out->arena, text, strlen(text)) : NULL;
 }
 
-static dt_status conclude(const profiler *p, dt_profiled *out, dt_error *err)
+static dt_status conclude(profiler *p, dt_profiled *out, dt_error *err)
 {
     dt_stored stored = {0};
     if (p->calls.arena.failed)

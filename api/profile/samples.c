@@ -288,7 +288,7 @@ static void add_step(dt_batch *batch, const dt_part *part, const dt_run_result *
     dt_arena_free(&arena);
 }
 
-dt_status dt_store_batch(const char *path, const dt_batch *batch, const char *source,
+dt_status dt_store_batch(const char *path, dt_batch *batch, const char *source,
                          const char *run_name, dt_stored *out, dt_error *err)
 {
     if (batch->operators.count + batch->collectives.count == 0)

@@ -28,7 +28,7 @@ void dt_add_node_sample(dt_batch *batch, const dt_graph *graph, uint32_t node,
 dt_status dt_gather_batches(dt_world *world, dt_batch *batch, dt_error *err);
 
 /* Adds the batch, unless it is empty, to the database at `path`, as if from the file `source`. */
-dt_status dt_store_batch(const char *path, const dt_batch *batch, const char *source,
+dt_status dt_store_batch(const char *path, dt_batch *batch, const char *source,
                          const char *run_name, dt_stored *out, dt_error *err);
 
 /* Stores the times of a run's nodes. All ranks call it together; rank 0 writes. `out` is filled

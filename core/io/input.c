@@ -10,7 +10,7 @@
 #include <zlib.h>
 
 enum { CHUNK_BYTES = 64 * 1024, DEFAULT_LIMIT_GIB = 4 };
-enum { MAX_GZIP_RATIO = 100, ANY_RATIO_BYTES = 64 << 20 };
+enum { MAX_GZIP_RATIO = 100, ANY_RATIO_BYTES = 16 << 20 };
 
 struct dt_input {
     gzFile file;   /* NULL for text in memory */
@@ -20,6 +20,7 @@ struct dt_input {
     DT_VECTOR(char) held; /* what a pipe has given so far */
     int64_t total_bytes;
     int limit_gib;
+    bool allows_any_ratio;
     bool is_utf16;
     iconv_t from_utf16;
     size_t carried; /* the start of a UTF-16 character, left in `raw` for the next read */
@@ -73,6 +74,11 @@ void dt_input_set_limit(dt_input *input, int limit_gib)
     input->limit_gib = limit_gib;
 }
 
+void dt_input_allow_any_ratio(dt_input *input)
+{
+    input->allows_any_ratio = true;
+}
+
 void dt_input_allow_rewind(dt_input *input)
 {
     input->is_holding = input->file && gzrewind(input->file) != 0;
@@ -116,7 +122,7 @@ static int read_bytes(dt_input *input, char *bytes, size_t room)
 /* zlib cannot tell how much it has taken from a pipe. */
 static bool unpacks_too_far(const dt_input *input)
 {
-    if (!input->file || input->total_bytes <= ANY_RATIO_BYTES)
+    if (!input->file || input->allows_any_ratio || input->total_bytes <= ANY_RATIO_BYTES)
         return false;
     const int64_t packed_bytes = gzoffset(input->file);
     return packed_bytes >= 0 && input->total_bytes / MAX_GZIP_RATIO > packed_bytes;

@@ -25,12 +25,14 @@ typedef struct {
 bool dt_chunk_holds(dt_chunk chunk, const char *text);
 
 /* So that a small file cannot keep a reader busy for long, a gzip file is refused once it has
- * unpacked to more than 64 MiB, and to more than 100 times its size. Traces reach about 30. */
+ * unpacked to more than 16 MiB, and to more than 100 times its size. Traces reach about 30. */
 dt_status dt_input_open(const char *path, dt_input **out, dt_error *err);
 /* The same for UTF-8 text in memory, which must outlive the input. */
 dt_status dt_input_open_text(const char *text, size_t length, dt_input **out, dt_error *err);
 /* A file may hold 4 GiB of text. A reader that keeps little of it in memory can allow more. */
 void dt_input_set_limit(dt_input *input, int limit_gib);
+/* For a format that rightly repeats itself, and whose reader limits how often. */
+void dt_input_allow_any_ratio(dt_input *input);
 dt_status dt_input_next(dt_input *input, dt_chunk *out, dt_error *err);
 /* Shows the next chunk without taking it. */
 dt_status dt_input_peek(dt_input *input, dt_chunk *out, dt_error *err);

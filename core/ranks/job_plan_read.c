@@ -188,6 +188,7 @@ dt_status dt_job_plan_read(dt_input *input, const char *path, const dt_coster *c
                            dt_error *err)
 {
     dt_input_set_limit(input, MAX_JOB_PLAN_GIB);
+    dt_input_allow_any_ratio(input);
     job_reader reader = {.job = job, .graph.path = path, .coster = coster};
     const dt_json_stream nodes = dt_graph_reader_nodes(&reader.graph);
     const dt_json_stream plans = {"plans", on_entry, &reader, &nodes};

@@ -21,8 +21,19 @@ struct dt_database {
     bool hides_own_times; /* from lookups */
     DT_VECTOR(dt_prepared) prepared;
     dt_ids stale_runs, stale_signatures, stale_transfers; /* whose summaries are out of date */
-    dt_error failure;                                     /* the first */
+    int64_t first_unsummarised; /* the lowest id of a recording added since, or 0 */
+    dt_error failure;           /* the first */
 };
+
+/* The ids of the recordings of the run that is the first parameter. */
+#define DT_RECORDINGS_OF_RUN_SQL                                                                   \
+    "(SELECT r.id FROM recordings r JOIN files f ON f.id = file_id WHERE run_id = ?1)"
+/* For samples `c` of the files `f`: their instances, and the net time. Before version 3, the
+ * samples themselves held that and the number of ranks matched. */
+#define DT_JOIN_INSTANCES_SQL                                                                      \
+    " LEFT JOIN collective_instances i ON i.run_id = f.run_id AND i.instance = c.instance "
+#define DT_NET_NS_SQL "coalesce(i.net_ns, c.net_ns)"
+#define DT_RANKS_MATCHED_SQL "coalesce(i.ranks_matched, c.ranks_matched)"
 
 /* Takes the write lock, creating the file if need be. */
 dt_status dt_database_begin(dt_database *database, dt_error *err);

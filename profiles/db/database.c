@@ -99,8 +99,11 @@ static void add_newer_tables(dt_database *database, int64_t version, bool is_tem
         const dt_schema_addition *it = dt_schema_added(i);
         if (it->version <= version)
             continue;
+        dt_sql_reset_all(database); /* nothing can be dropped while a query is under way */
+        if (it->preparation && !is_temporary)
+            dt_sql_script(database, it->preparation);
         const bool is_taken = has_name(database, it->name);
-        if (is_taken && strcmp(it->kind, "VIEW") == 0)
+        if (is_taken && strcmp(it->kind, "VIEW") == 0 && !it->preparation)
             continue;
         if (is_taken && !is_temporary)
             (void)DT_BAD_INPUT(&database->failure,

@@ -4,9 +4,9 @@
  *
  * An import takes a batch through fingerprint.h (was it imported before?), runs.h (which run does
  * it join?) and store.h. At the commit, waits.h and match.h take out the time that ranks spent
- * waiting for each other, and summarise.c reduces the samples to medians. The estimator reads those
- * through lookup.h. listing.h, diff.h, stragglers.h and user_query.h answer the user's queries. All
- * of them speak to SQLite through sql.h. */
+ * waiting for each other, and summarise.c and operator_costs.h reduce the samples to medians. The
+ * estimator reads those through lookup.h. listing.h, diff.h, stragglers.h and user_query.h answer
+ * the user's queries. All of them speak to SQLite through sql.h. */
 #ifndef DT_PROFILES_DB_DATABASE_H
 #define DT_PROFILES_DB_DATABASE_H
 
@@ -52,8 +52,9 @@ typedef struct {
 } dt_stored;
 
 /* With `run_name` NULL, a trace joins the run of the other ranks that were recorded with it, and
- * anything else starts a run named after the file. */
-dt_status dt_database_add(dt_database *database, const dt_batch *batch, const char *path,
+ * anything else starts a run named after the file. The batch's operator samples may be freed as
+ * they are stored, so afterwards only their count may be read. */
+dt_status dt_database_add(dt_database *database, dt_batch *batch, const char *path,
                           const char *run_name, dt_stored *out, dt_error *err);
 dt_status dt_database_forget(dt_database *database, int64_t run_id, dt_error *err);
 

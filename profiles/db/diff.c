@@ -115,7 +115,7 @@ dt_status dt_diff_compare(dt_database *database, dt_selection before, dt_selecti
 {
 #define WITH_SIDES                                                                                 \
     "WITH sides (side, run, device) AS (VALUES (0, ?1, ?2), (1, ?3, ?4)), "                        \
-    "chosen AS (SELECT side, r.id AS recording_id FROM sides CROSS JOIN recordings r "             \
+    "chosen AS (SELECT side, run_id, r.id AS recording_id FROM sides CROSS JOIN recordings r "     \
     "CROSS JOIN files f ON f.id = file_id "                                                        \
     "WHERE run_id = coalesce(run, run_id) AND " DT_AMONG_SQL("device_id", "device") ") "
     differ d = {.database = database, .arena = arena};
@@ -128,9 +128,10 @@ dt_status dt_diff_compare(dt_database *database, dt_selection before, dt_selecti
             "ON s.id = signature_id WHERE own_ns > 0 ORDER BY 1, 2, 3",
             before, after);
     compare(&d,
-            WITH_SIDES "SELECT collective, NULL, dtype, bytes, ranks, hosts, side, net_ns "
-                       "FROM chosen CROSS JOIN collective_samples USING (recording_id) "
-                       "CROSS JOIN transfers t ON t.id = transfer_id WHERE NOT in_place "
+            WITH_SIDES "SELECT collective, NULL, dtype, bytes, ranks, hosts, side, " DT_NET_NS_SQL
+                       " FROM chosen f CROSS JOIN collective_samples c USING (recording_id) "
+                       "CROSS JOIN transfers t ON t.id = transfer_id" DT_JOIN_INSTANCES_SQL
+                       "WHERE NOT in_place "
                        "ORDER BY 1, 3, 4, 5, 6",
             before, after);
 #undef WITH_SIDES

@@ -107,17 +107,17 @@ int64_t dt_run_choose(dt_database *database, const dt_batch *batch, const dt_run
 
 dt_status dt_database_forget(dt_database *database, int64_t run_id, dt_error *err)
 {
-#define ITS_RECORDINGS                                                                             \
-    "(SELECT r.id FROM recordings r JOIN files f ON f.id = file_id WHERE run_id = ?1)"
     static const char *const deletions[] = {
         ("UPDATE devices SET revision = revision + 1 WHERE id IN "
-         "(SELECT device_id FROM recordings WHERE id IN " ITS_RECORDINGS ")"),
-        ("DELETE FROM operator_samples WHERE recording_id IN " ITS_RECORDINGS),
-        ("DELETE FROM collective_samples WHERE recording_id IN " ITS_RECORDINGS),
-        ("DELETE FROM kernel_totals WHERE recording_id IN " ITS_RECORDINGS),
-        ("DELETE FROM training_samples WHERE recording_id IN " ITS_RECORDINGS),
-        ("DELETE FROM recordings WHERE id IN " ITS_RECORDINGS),
+         "(SELECT device_id FROM recordings WHERE id IN " DT_RECORDINGS_OF_RUN_SQL ")"),
+        ("DELETE FROM operator_samples WHERE recording_id IN " DT_RECORDINGS_OF_RUN_SQL),
+        ("DELETE FROM collective_samples WHERE recording_id IN " DT_RECORDINGS_OF_RUN_SQL),
+        ("DELETE FROM kernel_totals WHERE recording_id IN " DT_RECORDINGS_OF_RUN_SQL),
+        ("DELETE FROM training_samples WHERE recording_id IN " DT_RECORDINGS_OF_RUN_SQL),
+        ("DELETE FROM recordings WHERE id IN " DT_RECORDINGS_OF_RUN_SQL),
         "DELETE FROM run_totals WHERE run_id = ?1",
+        "DELETE FROM group_members WHERE run_id = ?1",
+        "DELETE FROM collective_instances WHERE run_id = ?1",
         "DELETE FROM files WHERE run_id = ?1",
         "DELETE FROM runs WHERE id = ?1",
     };
@@ -125,21 +125,20 @@ dt_status dt_database_forget(dt_database *database, int64_t run_id, dt_error *er
     dt_sql_collect(database,
                    dt_sql(database,
                           "SELECT DISTINCT signature_id FROM operator_samples "
-                          "WHERE recording_id IN " ITS_RECORDINGS,
+                          "WHERE recording_id IN " DT_RECORDINGS_OF_RUN_SQL,
                           "i", run_id),
                    &database->stale_signatures);
     dt_sql_collect(database,
                    dt_sql(database,
                           "SELECT DISTINCT transfer_id FROM collective_samples "
-                          "WHERE recording_id IN " ITS_RECORDINGS,
+                          "WHERE recording_id IN " DT_RECORDINGS_OF_RUN_SQL,
                           "i", run_id),
                    &database->stale_transfers);
     for (size_t i = 0; i < DT_COUNT(deletions); i++)
         dt_sql_run(database, dt_sql(database, deletions[i], "i", run_id));
     dt_sql_script(database,
-                  "DELETE FROM fits; "
+                  "DELETE FROM fits; DELETE FROM operator_quantiles; "
                   "DELETE FROM devices WHERE id NOT IN (SELECT device_id FROM recordings)");
     database->has_changes = true;
     return dt_sql_status(database, err);
-#undef ITS_RECORDINGS
 }

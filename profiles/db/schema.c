@@ -2,7 +2,7 @@
  * opens the file, so it is kept small. */
 #include "profiles/db/schema.h"
 
-#include "core/base/error.h"
+#include "profiles/db/connection.h"
 
 /* NOLINTBEGIN(bugprone-suspicious-missing-comma) */
 static const char *const statements[] = {
@@ -53,7 +53,6 @@ static const char *const statements[] = {
     "  start_ns INTEGER, time_ns INTEGER NOT NULL, beside_compute INTEGER,\n"
     "  in_place INTEGER NOT NULL, instance INTEGER, ranks_matched INTEGER NOT NULL,\n"
     "  net_ns INTEGER NOT NULL, PRIMARY KEY (recording_id, position)) WITHOUT ROWID",
-    "CREATE INDEX collective_samples_by_transfer ON collective_samples (transfer_id)",
 
     "CREATE TABLE kernel_totals (\n"
     "  recording_id INTEGER NOT NULL REFERENCES recordings, position INTEGER NOT NULL,\n"
@@ -97,15 +96,6 @@ static const char *const statements[] = {
     "FROM operator_samples JOIN ranks USING (recording_id)\n"
     "JOIN signatures s ON s.id = signature_id",
 
-    "CREATE VIEW collectives AS SELECT\n"
-    "  run, rank, device, system, versions, collective, nullif(bytes, -1) AS bytes,\n"
-    "  nullif(t.ranks, -1) AS ranks, nullif(hosts, -1) AS hosts, nullif(dtype, '') AS dtype,\n"
-    "  group_name, time_ns / 1e3 AS time_us, (time_ns - net_ns) / 1e3 AS wait_us,\n"
-    "  net_ns / 1e3 AS net_us, instance, ranks_matched, beside_compute, in_place, start_ns,\n"
-    "  source\n"
-    "FROM collective_samples JOIN ranks USING (recording_id)\n"
-    "JOIN transfers t ON t.id = transfer_id",
-
     "CREATE VIEW kernels AS SELECT\n"
     "  run, rank, device, name AS kernel, launched_by AS operator, calls, empty_calls,\n"
     "  total_ns / 1e3 AS total_us\n"
@@ -134,13 +124,56 @@ static const dt_schema_addition additions[] = {
      "(\n"
      "  recording_id INTEGER NOT NULL REFERENCES recordings, position INTEGER NOT NULL,\n"
      "  model TEXT, settings TEXT NOT NULL, step_ns INTEGER, peak_bytes INTEGER, peak_kind TEXT,\n"
-     "  PRIMARY KEY (recording_id, position))"},
+     "  PRIMARY KEY (recording_id, position))",
+     NULL},
 
     {2, "VIEW", "training_runs",
      "AS SELECT\n"
      "  run, device, system AS cluster, model, settings, step_ns / 1e9 AS step_s,\n"
      "  peak_bytes / 1073741824.0 AS peak_gib, peak_kind\n"
-     "FROM training_samples JOIN ranks USING (recording_id)"},
+     "FROM training_samples JOIN ranks USING (recording_id)",
+     NULL},
+
+    /* These let one more rank's trace join a run without touching the other ranks' samples. An
+     * instance is uniform if all its samples have one transfer, device and system; all but one of
+     * them are then repeats, which summaries pass over. */
+    {3, "TABLE", "collective_instances",
+     "(\n"
+     "  run_id INTEGER NOT NULL, instance INTEGER NOT NULL, ranks_matched INTEGER NOT NULL,\n"
+     "  net_ns INTEGER NOT NULL, is_uniform INTEGER NOT NULL,\n"
+     "  PRIMARY KEY (run_id, instance)) WITHOUT ROWID",
+     "ALTER TABLE collective_samples ADD is_repeat INTEGER NOT NULL DEFAULT 0;\n"
+     "DROP INDEX IF EXISTS collective_samples_by_transfer;\n"
+     "CREATE INDEX collective_samples_by_transfer ON collective_samples (transfer_id, is_repeat)"},
+
+    {3, "TABLE", "group_members",
+     "(\n"
+     "  recording_id INTEGER NOT NULL, group_name TEXT NOT NULL, run_id INTEGER NOT NULL,\n"
+     "  window_number INTEGER NOT NULL, samples INTEGER NOT NULL,\n"
+     "  PRIMARY KEY (recording_id, group_name),\n"
+     "  UNIQUE (run_id, window_number, group_name, recording_id)) WITHOUT ROWID",
+     NULL},
+
+    {3, "TABLE", "operator_quantiles",
+     "(\n"
+     "  signature_id INTEGER NOT NULL, device_id INTEGER NOT NULL, is_all_beside INTEGER NOT "
+     "NULL,\n"
+     "  neighbours TEXT NOT NULL, PRIMARY KEY (signature_id, device_id))",
+     NULL},
+
+    {3, "VIEW", "collectives",
+     "AS SELECT\n"
+     "  run, rank, device, system, versions, collective, nullif(bytes, -1) AS bytes,\n"
+     "  nullif(t.ranks, -1) AS ranks, nullif(hosts, -1) AS hosts, nullif(dtype, '') AS dtype,\n"
+     "  group_name, time_ns / 1e3 AS time_us,\n"
+     "  CASE WHEN start_ns IS NULL OR c.instance NOT NULL OR t.ranks = 1\n"
+     "  THEN (time_ns - " DT_NET_NS_SQL ") / 1e3 END AS wait_us,\n"
+     "  " DT_NET_NS_SQL " / 1e3 AS net_us, c.instance AS instance,\n"
+     "  " DT_RANKS_MATCHED_SQL " AS ranks_matched,\n"
+     "  beside_compute, in_place, start_ns, source\n"
+     "FROM collective_samples c JOIN ranks f USING (recording_id)\n"
+     "JOIN transfers t ON t.id = transfer_id\n" DT_JOIN_INSTANCES_SQL,
+     "DROP VIEW IF EXISTS collectives"},
 };
 
 const dt_schema_addition *dt_schema_added(size_t index)

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LEAST_SAMPLES_FREED = 50000 };
+
 typedef struct {
     int64_t id, device_id;
     int64_t operator_count, collective_count, kernel_count; /* stored so far */
@@ -21,7 +23,7 @@ typedef struct {
 
 typedef struct {
     dt_database *database;
-    const dt_batch *batch;
+    dt_batch *batch;
     int64_t run_id;
     stored_recording *recordings;
     int64_t *signature_ids; /* 0 until stored */
@@ -61,6 +63,8 @@ static void store_recordings(const storer *s, int64_t file_id)
                                    "iittttuuuu", file_id, stored->device_id, spell(s, it->system),
                                    spell(s, it->source), spell(s, it->host), spell(s, it->versions),
                                    it->rank, it->world_size, it->start_ns, it->end_ns));
+        if (!s->database->first_unsummarised)
+            s->database->first_unsummarised = stored->id;
     }
 }
 
@@ -98,23 +102,47 @@ static void add_to_run_total(const storer *s, const char *kind, dt_text name,
                       s->recordings[total->recording].device_id, total->calls, total->total_ns));
 }
 
-static void count_own_time(const storer *s, const dt_operator_sample *sample)
+static void count_call(const storer *s, const char *kind, dt_text name, uint32_t recording,
+                       int64_t time_ns)
 {
-    dt_text name = s->batch->signatures.items[sample->signature].name;
     running_total *total = &s->totals[name];
-    if (total->calls && total->recording != sample->recording) {
-        add_to_run_total(s, "operator", name, total);
+    if (total->calls && total->recording != recording) {
+        add_to_run_total(s, kind, name, total);
         *total = (running_total){0};
     }
-    total->recording = sample->recording;
+    total->recording = recording;
     total->calls++;
-    total->total_ns += (double)sample->own_ns;
+    total->total_ns += (double)time_ns;
+}
+
+static void finish_counting(const storer *s, const char *kind)
+{
+    for (dt_text name = 0; name <= s->batch->texts.count; name++) {
+        if (s->totals[name].calls)
+            add_to_run_total(s, kind, name, &s->totals[name]);
+        s->totals[name] = (running_total){0};
+    }
+}
+
+/* The database's changes grow in memory until the commit, so a large batch shrinks to make room. */
+static void free_first_operators(dt_batch *batch, size_t stored, size_t left)
+{
+    dt_operator_sample *items = batch->operators.items;
+    memmove(items, items + stored, left * sizeof *items);
+    items = realloc(items, left * sizeof *items);
+    batch->operators.items = items ? items : batch->operators.items;
+    batch->operators.capacity = left;
 }
 
 static void store_operators(const storer *s)
 {
-    for (size_t i = 0; i < s->batch->operators.count; i++) {
-        const dt_operator_sample *it = &s->batch->operators.items[i];
+    const size_t count = s->batch->operators.count;
+    for (size_t i = 0, freed = 0; i < count; i++) {
+        if (i - freed > LEAST_SAMPLES_FREED && i - freed > count / 8) {
+            free_first_operators(s->batch, i - freed, count - i);
+            freed = i;
+        }
+        const dt_operator_sample *it = &s->batch->operators.items[i - freed];
         stored_recording *recording = &s->recordings[it->recording];
         dt_sql_run(s->database,
                    dt_sql(s->database, "INSERT INTO operator_samples VALUES (?,?,?,?,?,?,?)",
@@ -122,11 +150,10 @@ static void store_operators(const storer *s)
                           signature_id(s, it->signature), it->start_ns, it->time_ns, it->own_ns,
                           (int64_t)it->beside_communication));
         if (it->own_ns > 0)
-            count_own_time(s, it);
+            count_call(s, "operator", s->batch->signatures.items[it->signature].name, it->recording,
+                       it->own_ns);
     }
-    for (dt_text name = 0; name <= s->batch->texts.count; name++)
-        if (s->totals[name].calls)
-            add_to_run_total(s, "operator", name, &s->totals[name]);
+    finish_counting(s, "operator");
 }
 
 static int64_t transfer_id(const storer *s, const dt_collective_sample *it)
@@ -155,11 +182,14 @@ static void store_collectives(const storer *s)
         dt_sql_note_stale(s->database, &s->database->stale_transfers, transfer);
         dt_sql_run(s->database,
                    dt_sql(s->database,
-                          "INSERT INTO collective_samples VALUES (?,?,?,?,?,?,?7,?,?,NULL,1,?7)",
+                          "INSERT INTO collective_samples VALUES (?,?,?,?,?,?,?7,?,?,NULL,1,?7,0)",
                           "iiituuiui", recording->id, recording->collective_count++, transfer,
                           spell(s, it->group), it->sequence, it->start_ns, it->time_ns,
                           (int64_t)it->beside_compute, (int64_t)it->in_place));
+        if (!it->in_place)
+            count_call(s, "collective", it->collective, it->recording, it->time_ns);
     }
+    finish_counting(s, "collective");
 }
 
 static void store_kernels(const storer *s)
@@ -211,7 +241,7 @@ static void store_contents(const storer *s, const dt_file_entry *file)
     database->has_changes = true;
 }
 
-static int64_t store_new(dt_database *database, const dt_batch *batch, const dt_file_entry *file,
+static int64_t store_new(dt_database *database, dt_batch *batch, const dt_file_entry *file,
                          const dt_run_target *run)
 {
     dt_arena arena = {0};
@@ -231,7 +261,7 @@ static int64_t store_new(dt_database *database, const dt_batch *batch, const dt_
     return s.run_id;
 }
 
-dt_status dt_store(dt_database *database, const dt_batch *batch, const dt_file_entry *file,
+dt_status dt_store(dt_database *database, dt_batch *batch, const dt_file_entry *file,
                    const dt_run_target *run, dt_stored *out, dt_error *err)
 {
     DT_TRY(dt_batch_status(batch, err));
@@ -252,7 +282,7 @@ dt_status dt_store(dt_database *database, const dt_batch *batch, const dt_file_e
     return DT_OK;
 }
 
-dt_status dt_database_add(dt_database *database, const dt_batch *batch, const char *path,
+dt_status dt_database_add(dt_database *database, dt_batch *batch, const char *path,
                           const char *run_name, dt_stored *out, dt_error *err)
 {
     if (run_name && (!*run_name || strlen(run_name) > DT_MAX_RUN_NAME_BYTES))

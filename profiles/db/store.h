@@ -11,7 +11,7 @@ typedef struct {
 } dt_file_entry;
 
 /* dt_database_add(), for a caller that knows more about the file. */
-dt_status dt_store(dt_database *database, const dt_batch *batch, const dt_file_entry *file,
+dt_status dt_store(dt_database *database, dt_batch *batch, const dt_file_entry *file,
                    const dt_run_target *run, dt_stored *out, dt_error *err);
 
 #endif

@@ -1,80 +1,26 @@
 #include "profiles/db/waits.h"
 
+#include "core/base/number.h"
 #include "profiles/db/connection.h"
-#include "profiles/db/match.h"
+#include "profiles/db/operator_costs.h"
+#include "profiles/db/waits_group.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-
-typedef struct {
-    int64_t recording_id, position, transfer_id;
-    dt_match match;
-} stored_sample;
 
 typedef struct {
     int64_t id, rank, start_ns;
+    int64_t window, stored_window; /* the latter is DT_UNKNOWN until it has been matched */
 } recording;
 
 typedef struct {
     dt_database *database;
+    int64_t id;
     DT_VECTOR(recording) recordings; /* by rank, then by time */
-    DT_VECTOR(dt_match_sample) samples;
-    DT_VECTOR(stored_sample) stored;
-    dt_names names, keys;
-} run_samples;
-
-/* Gives equal numbers to equal triples of a text and two integers. */
-static uint32_t number_of(run_samples *run, const char *text, int64_t first, int64_t second)
-{
-    uint32_t name = dt_names_add(&run->names, text ? text : "", text ? strlen(text) : 0);
-    char key[64];
-    int length = snprintf(key, sizeof key, "%" PRIu32 " %" PRId64 " %" PRId64, name, first, second);
-    uint32_t number = dt_names_add(&run->keys, key, (size_t)length);
-    if (name == DT_NONE || number == DT_NONE)
-        dt_sql_out_of_memory(run->database);
-    return number;
-}
-
-/* Sends and receives involve only two members, and each side of an all-to-all has its own size. */
-static void read_recording(run_samples *run, int64_t recording_id, uint32_t member, int64_t window)
-{
-    sqlite3_stmt *rows = dt_sql(
-        run->database,
-        "SELECT position, transfer_id, instance, ranks_matched, net_ns, group_name, collective, "
-        "ranks, CASE WHEN collective IN ('all_reduce', 'broadcast', 'reduce') THEN bytes END, "
-        "sequence, start_ns, time_ns "
-        "FROM collective_samples JOIN transfers t ON t.id = transfer_id "
-        "WHERE recording_id = ? AND start_ns IS NOT NULL AND "
-        "collective NOT IN ('send', 'recv', 'send_recv') ORDER BY position",
-        "i", recording_id);
-    while (dt_sql_row(run->database, rows)) {
-        const stored_sample stored = {
-            recording_id,
-            dt_sql_integer(rows, 0),
-            dt_sql_integer(rows, 1),
-            {dt_sql_integer(rows, 2), dt_sql_integer(rows, 3), dt_sql_integer(rows, 4)},
-        };
-        /* Sequence numbers count within a group, so they mean nothing without its name. */
-        const char *group = dt_sql_text(rows, 5);
-        const dt_match_sample sample = {
-            .group = number_of(run, group, window, 0),
-            .member = member,
-            .kind = number_of(run, dt_sql_text(rows, 6), dt_sql_integer(rows, 7),
-                              dt_sql_integer(rows, 8)),
-            .sequence = group ? dt_sql_integer(rows, 9) : DT_UNKNOWN,
-            .start_ns = dt_sql_integer(rows, 10),
-            .time_ns = dt_sql_integer(rows, 11),
-        };
-        DT_SQL_APPEND(run->database, run->stored, stored);
-        DT_SQL_APPEND(run->database, run->samples, sample);
-    }
-}
+} traced_run;
 
 /* How many recordings from `first` on have its rank. One that has no rank stands alone. */
-static size_t count_of_rank(const run_samples *run, size_t first)
+static size_t count_of_rank(const traced_run *run, size_t first)
 {
     const recording *all = run->recordings.items;
     size_t end = first + 1;
@@ -91,9 +37,9 @@ static double distance_ns(const recording *a, const recording *b)
 
 /* A run may hold several traces of each rank, one for each profiling window: every rank's first
  * belong together, and so on. Where a rank lacks some, only the clock says which those are. */
-static void read_windows(run_samples *run)
+static void find_windows(traced_run *run)
 {
-    const recording *all = run->recordings.items;
+    recording *all = run->recordings.items;
     const recording *reference = all;
     size_t reference_count = 0;
     for (size_t first = 0; first < run->recordings.count; first += count_of_rank(run, first)) {
@@ -108,58 +54,103 @@ static void read_windows(run_samples *run)
                    distance_ns(&all[at], &reference[window + 1]) <
                        distance_ns(&all[at], &reference[window]))
                 window++;
-            read_recording(run, all[at].id, (uint32_t)at, (int64_t)window);
+            all[at].window = (int64_t)window;
         }
     }
 }
 
-static void read_run(run_samples *run, int64_t run_id)
+static void list_recordings(traced_run *run)
 {
     sqlite3_stmt *rows =
         dt_sql(run->database,
-               "SELECT r.id, rank, start_ns FROM recordings r JOIN files f ON f.id = file_id "
+               "SELECT r.id, rank, start_ns, (SELECT window_number FROM group_members WHERE "
+               "recording_id = r.id) FROM recordings r JOIN files f ON f.id = file_id "
                "WHERE run_id = ? AND collective_count > 0 AND start_ns IS NOT NULL "
                "ORDER BY rank, start_ns, digest, r.id",
-               "i", run_id);
+               "i", run->id);
     while (dt_sql_row(run->database, rows)) {
         const recording it = {dt_sql_integer(rows, 0), dt_sql_integer(rows, 1),
-                              dt_sql_integer(rows, 2)};
+                              dt_sql_integer(rows, 2), 0, dt_sql_integer(rows, 3)};
         DT_SQL_APPEND(run->database, run->recordings, it);
     }
-    if (run->recordings.count > 1) /* alone, it has nothing to be matched with */
-        read_windows(run);
 }
 
-static void write_matches(const run_samples *run, const dt_match *matches)
+/* A run from before version 3 has no stored windows. */
+static bool can_keep_matches(const traced_run *run)
 {
+    size_t matched = 0;
+    for (size_t i = 0; i < run->recordings.count; i++) {
+        const recording *it = &run->recordings.items[i];
+        if (it->stored_window != DT_UNKNOWN && it->stored_window != it->window)
+            return false;
+        matched += it->stored_window != DT_UNKNOWN;
+    }
+    return matched >= DT_FEW_RECORDINGS;
+}
+
+static void forget_matches(traced_run *run)
+{
+#define MATCHED " WHERE instance NOT NULL AND recording_id IN " DT_RECORDINGS_OF_RUN_SQL
+    static const char *const changes[] = {
+        ("UPDATE collective_samples SET instance = NULL, is_repeat = 0, ranks_matched = 1, "
+         "net_ns = time_ns" MATCHED),
+        "UPDATE run_totals SET wait_ns = 0 WHERE kind = 'collective' AND run_id = ?1",
+        "DELETE FROM collective_instances WHERE run_id = ?1",
+        "DELETE FROM group_members WHERE run_id = ?1",
+    };
     dt_database *database = run->database;
-    for (size_t i = 0; i < run->stored.count; i++) {
-        const stored_sample *it = &run->stored.items[i];
-        if (memcmp(&it->match, &matches[i], sizeof it->match) == 0)
+    dt_sql_collect(database,
+                   dt_sql(database, "SELECT DISTINCT transfer_id FROM collective_samples" MATCHED,
+                          "i", run->id),
+                   &database->stale_transfers);
+    for (size_t i = 0; i < DT_COUNT(changes); i++)
+        dt_sql_run(database, dt_sql(database, changes[i], "i", run->id));
+    for (size_t i = 0; i < run->recordings.count; i++)
+        run->recordings.items[i].stored_window = DT_UNKNOWN;
+#undef MATCHED
+}
+
+/* Enters each new recording in its groups. Returns the lowest of their ids. */
+static int64_t add_members(const traced_run *run)
+{
+    int64_t first_id = INT64_MAX;
+    for (size_t i = 0; i < run->recordings.count; i++) {
+        const recording *it = &run->recordings.items[i];
+        if (it->stored_window != DT_UNKNOWN)
             continue;
-        dt_sql_run(database,
-                   dt_sql(database,
-                          "UPDATE collective_samples SET instance = ?, ranks_matched = ?, "
-                          "net_ns = ? WHERE recording_id = ? AND position = ?",
-                          "uiiii", matches[i].instance, matches[i].ranks_matched, matches[i].net_ns,
-                          it->recording_id, it->position));
-        dt_sql_note_stale(database, &database->stale_transfers, it->transfer_id);
+        first_id = dt_min(first_id, it->id);
+        dt_sql_run(run->database,
+                   dt_sql(run->database,
+                          "INSERT INTO group_members SELECT ?1, coalesce(group_name, ''), ?2, ?3, "
+                          "sum(" DT_MATCHABLE_SQL ") FROM collective_samples c CROSS JOIN "
+                          "transfers t ON t.id = transfer_id WHERE recording_id = ?1 GROUP BY 2",
+                          "iii", it->id, run->id, it->window));
+    }
+    return first_id;
+}
+
+static void match_groups(traced_run *run)
+{
+    find_windows(run);
+    if (!can_keep_matches(run))
+        forget_matches(run);
+    dt_traced_group group = {.run_id = run->id, .first_new_member = add_members(run)};
+    sqlite3_stmt *rows = dt_sql(run->database,
+                                "SELECT DISTINCT window_number, group_name FROM group_members "
+                                "WHERE run_id = ? AND recording_id >= ? ORDER BY 1, 2",
+                                "ii", run->id, group.first_new_member);
+    while (dt_sql_row(run->database, rows)) {
+        group.window = dt_sql_integer(rows, 0);
+        group.name = dt_sql_text(rows, 1) ? dt_sql_text(rows, 1) : "";
+        dt_waits_match_group(run->database, &group);
     }
 }
 
 void dt_waits_remove(dt_database *database, int64_t run_id)
 {
-    run_samples run = {.database = database};
-    read_run(&run, run_id);
-    dt_match *matches = calloc(run.samples.count + 1, sizeof *matches);
-    if (!matches || dt_match_collectives(run.samples.items, run.samples.count, matches, NULL))
-        dt_sql_out_of_memory(database);
-    else if (dt_sql_status(database, NULL) == DT_OK)
-        write_matches(&run, matches);
-    free(matches);
+    traced_run run = {.database = database, .id = run_id};
+    list_recordings(&run);
+    if (run.recordings.count > 1) /* alone, it has nothing to be matched with */
+        match_groups(&run);
     free(run.recordings.items);
-    free(run.samples.items);
-    free(run.stored.items);
-    dt_names_free(&run.names);
-    dt_names_free(&run.keys);
 }

@@ -5,8 +5,8 @@
 
 #include "profiles/db/database.h"
 
-/* Sets each sample's instance and net time, and notes the transfers whose summaries that outdates.
- * A failure shows in dt_sql_status(). */
+/* Sets each sample's instance, each instance's net time and the run's total waits, and notes the
+ * transfers whose summaries that outdates. A failure shows in dt_sql_status(). */
 void dt_waits_remove(dt_database *database, int64_t run_id);
 
 #endif

@@ -67,7 +67,7 @@ static void try_as_header(dt_table *table, const dt_csv_row *row)
 {
     unsigned named = 0;
     table->columns = table->repeated_columns = 0;
-    for (size_t i = 0; i < row->count; i++) {
+    for (size_t i = 0; i < row->count && i < (size_t)2 * DT_MAX_TABLE_COLUMNS; i++) {
         bool is_alias = false;
         const dt_column column = find_column(row->cells[i], &is_alias);
         if (column == DT_COLUMN_COUNT || (is_alias && table->columns & 1U << column))
@@ -111,7 +111,9 @@ static dt_status find_header(dt_table *table, dt_error *err)
         DT_TRY(status);
         if (row.count == 0)
             break;
-        titles += !row.is_blank;
+        if (row.is_blank)
+            continue;
+        titles++;
         try_as_header(table, &row);
         if (table->layouts)
             return keep_header(table, &row, err);

@@ -27,6 +27,7 @@ RANKS = 64
 TIMING_RUNS = 9
 QUERY_TARGET_MS = 100
 SCHEDULE_TARGET = 2
+GROWTH_TARGET = 1.5
 DEVICE = "NVIDIA H100 80GB HBM3"
 SIZES = (1024, 2048, 4096, 6144, 8192, 14336, 16384)
 CALL = (
@@ -125,6 +126,17 @@ def measure(verdict: Verdict, dovetail: str, graphs: list[Path], title: str, wri
         verdict.at_most(what, worst, SCHEDULE_TARGET, "measured")
 
 
+def measure_growth(verdict: Verdict, dovetail: str) -> None:
+    """Each rank imports its own trace, as `trace_handler` has it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_job(Path(scratch), random.Random(0))
+        command = [dovetail, "import", "--db", f"{scratch}/costs.db"]
+        times_ms = [wall_ms([*command, f"{scratch}/rank{rank}.json"]) for rank in range(RANKS)]
+    early_ms, late_ms = statistics.median(times_ms[8:16]), statistics.median(times_ms[-8:])
+    print(f"One more rank: {early_ms:.0f} ms for ranks 8 to 15, {late_ms:.0f} ms for the last 8")
+    verdict.at_most("One more rank, late / early", late_ms / early_ms, GROWTH_TARGET, "measured")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path)
@@ -140,6 +152,7 @@ def main() -> int:
         ("Collectives, all different", write_collectives),
     ):
         measure(verdict, str(args.dovetail.resolve()), graphs, title, write)
+    measure_growth(verdict, str(args.dovetail.resolve()))
     return verdict.conclude()
 
 

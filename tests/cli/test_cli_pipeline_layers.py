@@ -24,6 +24,9 @@ BALANCED = ([5, 2], 9 * 5 * 4500, 2 * 5 * 2048)
         LAYERS,
         "\ufeffMy model\r\n\r\n" + LAYERS.upper().replace("\n", ",\r\n") + ",,,\r\n",
         LAYERS + "Total,7,15000,15000,15000,13312\n",
+        LAYERS + "Grand Total:,7,15000,15000,15000,13312\n",
+        LAYERS.replace("count", "num_layers").replace("loss", "loss_sum"),
+        LAYERS.replace("activation_bytes", "Activation memory (B)"),
         "Layer;Fwd (ms);Bwd (ms);Activations [KiB];Notes\n" + "b;1,5;3;2;x\n" * 6 + "l;6;12;1;\n",
         "forward time (µs)\tbackward (s)\tactivation_bytes\tcount\n1500\t0.003\t2,048\t6\n"
         "6000\t0.012\t1,024\t\n",
@@ -31,6 +34,18 @@ BALANCED = ([5, 2], 9 * 5 * 4500, 2 * 5 * 2048)
 )
 def test_csv_as_people_keep_it(text):
     assert split(write_text("layers.csv", text)) == BALANCED
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (LAYERS.replace("count", "copies"), "not understood, and change nothing: copies."),
+        (LAYERS + "Summe,1,15000,15000,15000,13312\n", "Line 4 is the sum of the rows above"),
+        ("f_us,b_us\n1,2\n2,3\n", "the peak is not known"),
+    ],
+)
+def test_what_is_skipped_or_doubtful_is_noted(text, note):
+    assert note in table("pipeline", "--layers", write_text("layers.csv", text), *FLAGS)
 
 
 def test_json():
@@ -74,6 +89,7 @@ def test_compare_gives_each_schedule_the_stages_that_it_needs():
         (LAYERS + "x,1,1,1,1", "line 4: the file ends in the middle of a row"),
         (LAYERS + 'x,1,"1,500",1,1,1\n', "could be a fraction or thousands"),
         ('f_us,b_us,activation_mb,weight_grad_mb\n1,1,"1,100",500\n', "fraction or thousands"),
+        ("f_us;b_us\n150;600\n1.500;2.900\n", 'line 3: "1.500" could be a fraction'),
         (LAYERS + "x,5000,1,1,1,1\n", "at most 4096 layers"),
         (LAYERS + "x,4000,9e7,1,1,1\n", "the layers add up to"),
         ('{"format": "dovetail-layers", "version": 1}', '"layers" must be a list'),

@@ -1,4 +1,4 @@
-/* Any bytes as an nccl-tests log. Only the tables that are kept leave samples. */
+/* Any bytes as an nccl-tests log, or its JSON. Only the tables that are kept leave samples. */
 #include "profiles/import/nccl_log.h"
 #include "tests/fuzz/profile_check.h"
 
@@ -19,7 +19,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     dt_nccl_summary summary;
     dt_error err;
     REQUIRE_OK(dt_input_open(request.path, &input, &err), err);
-    if (fuzz_accepted(dt_nccl_log_read(input, &request, &batch, &summary, &err), &err)) {
+    const bool is_json =
+        size > 0 && (data[0] == '{' || (size > 1 && data[0] == '[' && data[1] == '{'));
+    if (fuzz_accepted((is_json ? dt_nccl_json_read : dt_nccl_log_read)(input, &request, &batch,
+                                                                       &summary, &err),
+                      &err)) {
         int64_t rows = 0;
         for (size_t i = 0; i < summary.tables.count; i++)
             rows += summary.tables.items[i].rows - summary.tables.items[i].zero_byte_rows;

@@ -16,6 +16,11 @@
 #define START "# Collective test starting: all_reduce_perf\n" SIZES FOUR_RANKS HEADER
 #define WHOLE START FIRST_ROW ALL_REDUCE_ROW FOOTER
 
+#define RCCL_ROW(name, in_place, time)                                                             \
+    "{\"name\":\"" name                                                                            \
+    "\",\"nodes\":2,\"ranks\":4,\"gpusPerRank\":4,\"size\":8,\"type\":\"float\","                  \
+    "\"inPlace\":" #in_place ",\"time\":" #time "}"
+
 static const dt_import_hints no_hints = {0};
 
 START_TEST(a_row_gives_two_samples_with_all_that_the_log_says)
@@ -91,6 +96,22 @@ static const struct {
      {0}},
     {RANK(0, 0, a) "...\n" RANK(3, 0, b) HEADER ALL_REDUCE_ROW,
      "Big GPU all_reduce float32 4/-1 ",
+     {0}},
+    /* The bandwidths fit any large group, and the last rank says which. */
+    {RANK(999, 0, z) "#\n" HEADER "4000000 1000000 float sum -1" TWICE("100.0 40.00 79.92 0"),
+     "Big GPU all_reduce float32 1000/-1 ",
+     {0}},
+    /* JSON of two processes with two GPUs each, and of rccl-tests with MPI. */
+    {"{\"args\":[\"/bin/all_gather_perf\"],\"nccl_version\":22807,\"config\":{\"ngpus\":2,"
+     "\"minimum_bytes\":8,\"devices\":[{\"rank\":0,\"hostname\":\"a\",\"device_info\":\"X\"},"
+     "{\"rank\":2,\"hostname\":\"b\",\"device_info\":\"X\"}]},\"results\":[{\"size\":8,"
+     "\"type\":\"half\",\"out_of_place\":{\"time\":2.5,\"alg_bw\":\"nan\"}}]}",
+     "X {\"nccl\":\"2.28.7\"} all_gather float16 4/2 8B 2500ns\n",
+     {0}},
+    {"[" RCCL_ROW("AllReduce", 0, 3) "," RCCL_ROW("AllReduce", 1, 2) "," RCCL_ROW("Broadcast", 0,
+                                                                                  1) "]",
+     "all_reduce float32 16/2 8B 3000ns\nall_reduce float32 16/2 8B 2000ns in place\n"
+     "broadcast float32 16/2 8B 1000ns\n",
      {0}},
 };
 
@@ -178,6 +199,31 @@ START_TEST(whole_tables_are_kept_despite_a_warning)
 }
 END_TEST
 
+#define NAME "# Collective test starting: all_reduce_perf\n"
+#define HOST(host) RANK(0, 0, host) RANK(1, 0, host) RANK(2, 0, host) RANK(3, 0, host)
+static const char *const starts_of_two_copies[] = {
+    NAME NAME SIZES SIZES HOST(a) HOST(b) HEADER HEADER FIRST_ROW FIRST_ROW,
+    NAME SIZES HOST(a) NAME SIZES HOST(b) HEADER HEADER FIRST_ROW FIRST_ROW,
+    NAME SIZES HOST(a) HEADER NAME SIZES HOST(b) HEADER FIRST_ROW FIRST_ROW,
+    SIZES SIZES HOST(a) HOST(b) HEADER FIRST_ROW FIRST_ROW,
+};
+
+START_TEST(copies_of_a_test_without_mpi_each_ran_on_one_host)
+{
+    char text[4096];
+    (void)snprintf(text, sizeof text, "%s" ALL_REDUCE_ROW FOOTER ALL_REDUCE_ROW FOOTER,
+                   starts_of_two_copies[_i]);
+    const text_profile got = read_text_profile(text, (dt_import_hints){.hosts = 2});
+    assert_ok(got.status, got.err);
+#define PAIR(size)                                                                                 \
+    "Big GPU all_reduce float32 4/1 " size "\nBig GPU all_reduce float32 4/1 " size " in place\n"
+    ck_assert_str_eq(got.samples, PAIR("2000000B 50000ns") PAIR("2000000B 50000ns")
+                                      PAIR("4000000B 100000ns") PAIR("4000000B 100000ns"));
+    assert_contains(got.warnings, "2 copies of the test ran apart, each on 4 ranks");
+    ck_assert_ptr_null(strstr(got.warnings, "cut off"));
+}
+END_TEST
+
 START_TEST(a_log_cut_at_any_byte_gives_whole_tables_or_nothing)
 {
     const text_profile whole = read_text_profile(WHOLE, no_hints);
@@ -244,6 +290,7 @@ Suite *test_suite(void)
     ADD_ROWS(tcase, columns_and_hints_fill_in_what_a_log_leaves_out, setting_cases);
     ADD_ROWS(tcase, nothing_is_guessed_and_a_fault_names_its_line, refusal_cases);
     ADD_ROWS(tcase, whole_tables_are_kept_despite_a_warning, warning_cases);
+    ADD_ROWS(tcase, copies_of_a_test_without_mpi_each_ran_on_one_host, starts_of_two_copies);
     tcase_add_test(tcase, a_log_cut_at_any_byte_gives_whole_tables_or_nothing);
     tcase_add_loop_test(tcase, prefixes_and_other_output_change_nothing, 0, 40);
     tcase_add_test(tcase, a_table_is_found_after_much_else);

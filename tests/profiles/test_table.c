@@ -25,6 +25,12 @@ static const struct {
      "aten.scaled_dot_product_attention [[2,8,16,64],[2,4,16,64],[2,4,16,64]] " THREE_HALVES
      "{\"is_causal\":true} 1000ns\n",
      {0}},
+    {"dtype,batch_size,num_heads,num_kv_heads,seq_len,head_dim,is_causal,time_us\nhalf,2,8,4,16,64,"
+     "1,1\n",
+     "aten.scaled_dot_product_attention [[2,8,16,64],[2,4,16,64],[2,4,16,64]] " THREE_HALVES
+     "{\"is_causal\":true} 1000ns\n",
+     {0}},
+    {"batch_size,batch," MATMULS "7,1,bf16,2,3,4,1\n", MM "1000ns\n", {0}},
     {"dtype,heads,seq,Head Dim,time_us\nfp16,8,16,64,1\n",
      "aten.scaled_dot_product_attention [[1,8,16,64],[1,8,16,64],[1,8,16,64]] " THREE_HALVES
      "{\"is_causal\":false} 1000ns\n",
@@ -89,6 +95,9 @@ static const struct {
     {"device," MATMULS "caf\xE9,bf16,2,3,4,1\n", "line 2: device is not UTF-8"},
     {"dtype,heads,seq,head_dim,causal,time_us\nfp16,8,16,64,2,1\n", "line 2: causal is \"2\""},
     {"dtype,op,rows,cols,time_us\nodd,add,2,2,1\n", "line 2: bytes is missing"},
+    {"collective,ranks,bytes,time_us\n,,[MiB],us\nreduce,2,8,1\n",
+     "line 2: bytes is in bytes, not [MiB]"},
+    {MATMULS ",,,thousands,\nbf16,2,3,4,1\n", "line 2: k is in plain numbers, not thousands"},
     {"collective,bytes,time_us\nreduce,8,1\n", "line 2: ranks is missing; give --ranks"},
     {"collective,ranks,hosts,bytes,time_us\nreduce,2,3,8,1\n", "line 2: hosts is \"3\""},
     {"collective,ranks,bytes," MATMULS "reduce,2,8,bf16,2,3,4,1\n",

@@ -7,6 +7,7 @@ import os
 import pty
 import resource
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -33,18 +34,25 @@ def import_held_after(first, **options):
             process.kill()
 
 
-def test_kill_in_mid_transaction_leaves_the_database_as_it_was():
+def test_a_long_import_lets_readers_in_and_can_be_killed():
     imported(save("old.log", LOG))
     before = Path("costs.db").read_bytes()
-    # More than SQLite's cache holds, so that the file itself is written before the commit.
+    # More than SQLite's cache of pages that were read holds.
     rows = "".join(f"fp16,{i:0250},2,2,1\n" for i in range(70000))
     with import_held_after(save("big.csv", "dtype,op,rows,cols,time_us\n" + rows)) as (process, _):
-        assert Path("costs.db").stat().st_size > len(before)
+        assert [it["name"] for it in report("costs", "runs", *DB)["runs"]] == ["old"]
         process.kill()
         assert process.stdout.read() == b""
     (line,), _ = imported("old.log")
     assert not line["new"]
     assert Path("costs.db").read_bytes() == before
+
+
+def test_a_batch_that_shrinks_as_it_is_stored_loses_no_sample():
+    rows = "".join(f"bf16,2,2,2,{i}\n" for i in range(1, 60_001))
+    imported(save("big.csv", "dtype,m,n,k,time_us\n" + rows))
+    stored = "SELECT count(*) FROM operator_samples WHERE time_ns = 1000 * (position + 1)"
+    assert query(stored) == [(60_000,)]
 
 
 def test_kill_during_the_first_import_leaves_no_measurement():
@@ -90,14 +98,18 @@ def test_a_folder_that_cannot_be_written_is_the_cause_given(name, obey_permissio
 
 def test_a_read_only_database_answers_unless_an_import_was_killed(obey_permissions):
     imported(save("old.log", LOG))
-    rows = "".join(f"fp16,{i:0250},2,2,1\n" for i in range(70000))
-    big = save("big.csv", "dtype,op,rows,cols,time_us\n" + rows)
+    more = save("more.csv", MATMULS)
     Path("costs.db").chmod(0o444)
     assert run("costs", "runs", *DB, preexec_fn=obey_permissions).returncode == 0
-    assert "cannot be written" in refusal("import", big, *DB, preexec_fn=obey_permissions)
+    assert "cannot be written" in refusal("import", more, *DB, preexec_fn=obey_permissions)
     Path("costs.db").chmod(0o644)
-    with import_held_after(big) as (process, _):
-        process.kill()
+    # An import writes to the file only as it commits, so another writer stands in for it.
+    killed_writer = (
+        "import os, sqlite3; database = sqlite3.connect('costs.db');"
+        "database.execute('PRAGMA cache_size = 1');"
+        "database.execute('INSERT INTO fits VALUES (1, zeroblob(1000000))'); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", killed_writer], check=True)
     Path("costs.db").chmod(0o444)
     assert "must be undone first" in refusal("costs", "runs", *DB, preexec_fn=obey_permissions)
 

@@ -135,7 +135,7 @@ def test_a_migrated_database_keeps_all_and_is_like_a_new_one():
     before = [query(f"SELECT * FROM {view}") for view in views]
     imported("runs.csv")
     assert [query(f"SELECT * FROM {view}") for view in views] == before
-    assert (query("PRAGMA user_version"), query(FIGURES)) == ([(2,)], STORED)
+    assert (query("PRAGMA user_version"), query(FIGURES)) == ([(3,)], STORED)
     table("import", "runs.csv", "--db", "new.db")
     schema = "SELECT name, sql FROM sqlite_master ORDER BY name"
     assert query(schema) == query(schema, "new.db")
