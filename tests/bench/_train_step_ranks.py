@@ -22,9 +22,9 @@ from _train_step_trainers import (
     Pipelined,
     Planned,
     Stepper,
+    UnderDdp,
     cross_entropy,
     cut,
-    under_ddp,
 )
 
 SIZE = models.Size(layers=4, width=256, heads=4, sequence=128, batch=4, vocabulary=512)
@@ -48,13 +48,13 @@ class Result:
 
 
 class Case:
-    def __init__(self, name: str, link: _slow_link.Link, given: Any, folder: Path) -> None:
+    def __init__(
+        self, name: str, rank: int, link: _slow_link.Link, given: Any, folder: Path
+    ) -> None:
         self.result, self.link, self.given, self.folder = Result(name), link, given, folder
         store = dist.FileStore(str(folder / f"{name}.store"), _slow_link.RANKS)
-        self.plain_group = _slow_link.join(store, given.rank, TIMEOUT)
+        self.plain_group = _slow_link.join(store, rank, TIMEOUT)
         self.trainers: dict[str, Stepper] = {}
-        torch.compiler.reset()
-        link.lift()
 
     def slow_down(self, trainer: Stepper, share: float) -> None:
         self.result.free_s, self.result.free_cpu_s = slow_down(
@@ -99,7 +99,7 @@ def one_stage(case: Case) -> Result:
     case.slow_down(stock, case.given.share)
     case.add("stock", stock)
     if name == "moe":
-        case.add("DDP with no_sync", Accumulating(under_ddp(SIZE), batch, count))
+        case.add("DDP with no_sync", UnderDdp(SIZE, batch, count))
     return case.finish([models.build(name, SIZE)], case.given.extra_memory)
 
 
@@ -127,23 +127,21 @@ def pipeline(case: Case) -> Result:
     return case.finish(stages, 0, loss=cross_entropy, ranks=_slow_link.RANKS)
 
 
-def run_rank(rank: int, link: _slow_link.Link, given: argparse.Namespace, folder: Path) -> None:
+def run_rank(
+    rank: int, name: str, link: _slow_link.Link, given: argparse.Namespace, folder: Path
+) -> None:
     _slow_link.register(link)
-    given.rank = rank
-    results = [
-        (pipeline if name == "pipeline" else one_stage)(Case(name, link, given, folder))
-        for name in given.cases
-    ]
+    result = (pipeline if name == "pipeline" else one_stage)(Case(name, rank, link, given, folder))
     if rank == 0:
-        (folder / "results").write_bytes(pickle.dumps(results))
+        (folder / "result").write_bytes(pickle.dumps(result))
 
 
-def run(given: argparse.Namespace, folder: Path) -> list[Result]:
+def run(name: str, given: argparse.Namespace, folder: Path) -> Result:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    arguments = (_slow_link.Link(), given, folder)
+    arguments = (name, _slow_link.Link(), given, folder)
     torch.multiprocessing.start_processes(
         run_rank, arguments, _slow_link.RANKS, start_method="fork"
     )
-    results: list[Result] = pickle.loads((folder / "results").read_bytes())
-    return results
+    result: Result = pickle.loads((folder / "result").read_bytes())
+    return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -64,24 +64,48 @@ class Accumulating(Stepper):
     def run(self) -> float:
         total, count = 0.0, self.microbatches
         for k, microbatch in enumerate(zip(*(x.chunk(count) for x in self.batch), strict=True)):
-            holds_back = isinstance(self.module, DistributedDataParallel) and k + 1 < count
-            with self.module.no_sync() if holds_back else contextlib.nullcontext():
+            with self.around(is_last=k + 1 == count):
                 loss = self.module(*microbatch) / count
                 loss.backward()
             total += loss.item()
         return total / RANKS
 
+    @contextlib.contextmanager
+    def around(self, is_last: bool) -> Iterator[None]:
+        yield
 
-def under_ddp(size: Any) -> nn.Module:
-    """The mixture of experts with compiled blocks, whose other weights DDP reduces by layer."""
-    torch.manual_seed(0)
-    model = models.Transformer(size, models.Experts)
-    routed = [name for name, _ in model.named_parameters() if "routed" in name]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, routed)
-    for block in model.blocks:
-        block.compile(fullgraph=True)
-    layer_mib = sum(each.nbytes for each in model.blocks[0].attention.parameters()) / 2**20
-    return DistributedDataParallel(model, init_sync=False, bucket_cap_mb=layer_mib)
+
+class UnderDdp(Accumulating):
+    """Experts in compiled blocks. DDP reduces the other weights beside the last backward."""
+
+    def __init__(self, size: Any, batch: list[torch.Tensor], microbatches: int) -> None:
+        torch.manual_seed(0)
+        model = models.Transformer(size, models.Experts)
+        routed = [name for name, _ in model.named_parameters() if "routed" in name]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, routed)
+        for block in model.blocks:
+            block.compile(fullgraph=True)
+        wrapped = DistributedDataParallel(
+            model, init_sync=False, bucket_cap_mb=1, gradient_as_bucket_view=True
+        )
+        self.pending: list[Any] = []
+
+        # The slowed group has no futures, so the step awaits the buckets, which its gradients view.
+        def start(_, bucket):  # type: ignore[no-untyped-def] # DDP refuses annotations that are text
+            self.pending.append(dist.all_reduce(bucket.buffer().div_(RANKS), async_op=True))
+            future = torch.futures.Future()
+            future.set_result(bucket.buffer())
+            return future
+
+        wrapped.register_comm_hook(None, start)
+        super().__init__(wrapped, batch, microbatches)
+
+    @contextlib.contextmanager
+    def around(self, is_last: bool) -> Iterator[None]:
+        with contextlib.nullcontext() if is_last else self.module.no_sync():
+            yield
+        while self.pending:
+            self.pending.pop().wait()
 
 
 class Planned(Stepper):

@@ -87,8 +87,8 @@ def main() -> int:
     from _train_step_ranks import run
 
     with tempfile.TemporaryDirectory() as folder:
-        for result in run(given, Path(folder)):
-            report(verdict, result, given.runs)
+        for name in given.cases:
+            report(verdict, run(name, given, Path(folder)), given.runs)
     return verdict.conclude()
 
 
