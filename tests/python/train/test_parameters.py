@@ -18,6 +18,7 @@ torch = pytest.importorskip("torch")
 import parameter_models as models
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import training_models
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -381,8 +382,23 @@ def test_slices_made_by_hand_are_not_taken_for_copies():
         run = Run(model, ranks.outer, [nn.Identity()])
     run.step(*run.own(run.batch(0)))
     assert whole(model.slice.bias).tolist() == [ranks.inner.get_local_rank()] * 6
-    with pytest.raises(ValueError, match="tensor parallelism splits DTensors"):
+    with pytest.raises(ValueError, match="the model splits DTensors"):
         run.step.clip_grad_norm_(1)
+
+
+@pytest.mark.parametrize("name", ["fsdp", "moe"])
+@on_ranks(4)
+def test_a_model_that_reduces_its_own_gradients_keeps_them(name):
+    size = training_models.Size(layers=1)
+    model, reference = (training_models.build(name, size) for _ in range(2))
+    batch = training_models.make_batch(name, size)
+    microbatches = list(zip(*(x.chunk(2) for x in batch), strict=True))
+    with first_rank_warns("sum results or gradients"):
+        step = train_step([model], inputs=microbatches[0], microbatches=2, fusion=False)
+    step(batch)
+    for microbatch in microbatches:
+        (reference(*microbatch) / 2).backward()
+    assert_close(training_models.gradients(model), training_models.gradients(reference))
 
 
 @in_float64

@@ -35,11 +35,10 @@ class Traffic:
             if of_tokens.isdisjoint(node.all_input_nodes):  # such as the gather of a weight
                 continue
             of_tokens.add(node)
-            if getattr(node.target, "namespace", "").startswith("_c10d_functional"):
-                for kind in (kind for kind in _KINDS if kind in node.target.name()):
-                    group = group_of(node)
-                    ranks = tuple(dist.get_process_group_ranks(group))
-                    groups[ranks], kinds[ranks][node] = group, kind
+            if kind := kind_of(node):
+                group = group_of(node)
+                ranks = tuple(dist.get_process_group_ranks(group))
+                groups[ranks], kinds[ranks][node] = group, kind
         return [Traffic(stage, groups[ranks], kinds[ranks]) for ranks in groups if len(ranks) > 1]
 
     def served(self) -> list[str]:
@@ -56,6 +55,13 @@ class Traffic:
                     fewest[source] = min(count, fewest.get(source, count))
         held = zip(self._stage.identities, graphs.inputs, strict=False)
         return [name for name, node in held if fewest.get(node, 0) % 2]
+
+
+def kind_of(node: Node) -> str | None:
+    """Which collective it is, if any."""
+    if not getattr(node.target, "namespace", "").startswith("_c10d_functional"):
+        return None
+    return next((kind for kind in _KINDS if kind in node.target.name()), None)
 
 
 def _is_continuous(node: Node) -> bool:

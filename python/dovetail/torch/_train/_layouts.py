@@ -19,11 +19,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from .._export._groups import group_of
 from .._job._job import Job
 from .._job._shard import Sharding
 from .._job._stage import Stage
 from .._job._trace import Slot
-from ._experts import Traffic
+from ._experts import Traffic, kind_of
 from ._world import World
 
 
@@ -121,12 +122,13 @@ class Layouts:
         dense = [g for g in self._given.values() if g.is_parameter and not g.experts]
         self._data = _largest(g.data for g in dense)
         self._tensor = _largest(g.own for g in dense if self._are_crossed([*self._data, *g.own]))
-        self.by_hand = self._find_split_by_hand(each for _, each in traffic)
+        self.by_hand = self._find_split_by_hand(job)
         if self.by_hand:
             self.doubts["by hand"] = (
-                f"the stages sum their results over {_name(self.by_hand)}, where the parameters "
-                "are no DTensors, so nothing tells slices from copies: clip_grad_norm_ refuses, "
-                "and torch.distributed.checkpoint keeps only one rank's. Make the slices DTensors"
+                f"the stages sum results or gradients over {_name(self.by_hand)}, where the "
+                "parameters are no DTensors, so nothing tells slices from copies: clip_grad_norm_ "
+                "refuses, and torch.distributed.checkpoint keeps only one rank's. Make the slices "
+                "DTensors"
             )
         self._same_data = [*self._tensor, *self.by_hand]
         for stage, each in traffic:
@@ -182,13 +184,19 @@ class Layouts:
                     "own, give as their shard the ranks that hold the same ones, or None",
                 )
 
-    def _find_split_by_hand(self, traffic: Iterable[Traffic]) -> list[Axis]:
-        """Tensor parallelism without DTensors shows only in the sums of its partial results."""
+    def _find_split_by_hand(self, job: Job) -> list[Axis]:
+        """Tensor or data parallelism that a model does on plain tensors shows only in its sums.
+
+        The model is trusted there, so its gradients are left as its own backward gives them.
+        """
+        halves = (half for s in job.stages for half in (s.graphs.forward, s.graphs.backward))
+        nodes = (node for half in halves for node in half.graph.nodes)
+        sums = (node for node in nodes if kind_of(node) in ("all_reduce", "reduce_scatter"))
+        sharded = {axis.ranks for given in self._given.values() for axis in given.data}
         found: list[Axis] = []
-        for each in traffic:
-            axis = Axis.over(each.group, "tp")
-            sums = each.kinds & {"all_reduce", "reduce_scatter"}
-            if sums and self._are_crossed([*self._data, *self._tensor, *found, axis]):
+        for axis in (Axis.over(group, "tp") for group in dict.fromkeys(map(group_of, sums))):
+            is_own = len(axis.ranks) > 1 and axis.ranks not in sharded
+            if is_own and self._are_crossed([*self._data, *self._tensor, *found, axis]):
                 found.append(axis)
         return found
 

@@ -244,7 +244,7 @@ class Parameters:
         if self._is_split_by_hand and order != math.inf:
             raise ValueError(
                 "the norm would count copies of a parameter twice, or its slices not at all: "
-                "make the parameters that tensor parallelism splits DTensors"
+                "make the parameters that the model splits DTensors, or leave that to shard"
             )
         graded = [held for held in self._own if held.tensor.grad is not None]
         counted = [held for held in graded if not any(group.rank() for group in held.copies())]

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from _pytorch_ranks import LATENCY_S, TIMEOUT, models, write_hardware
 from _pytorch_steps import interleave, slow_down
-from _train_step_trainers import (
+from _training_steps import (
     SCHEDULES,
     Accumulating,
     Pipelined,
