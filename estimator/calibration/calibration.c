@@ -51,13 +51,13 @@ static bool is_alphanumeric(char c)
     return (c >= '0' && c <= '9') || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z');
 }
 
-static bool has_part(const char *name, const char *part, bool in_whole_words)
+static bool has_part(const char *stored, const char *name, bool in_whole_words)
 {
-    const size_t length = strlen(part);
-    for (const char *at = name; *at; at++)
-        if (strncasecmp(at, part, length) == 0 &&
+    const size_t length = strlen(name);
+    for (const char *at = stored; *at; at++)
+        if (strncasecmp(at, name, length) == 0 &&
             !(in_whole_words &&
-              ((at > name && is_alphanumeric(at[-1])) || is_alphanumeric(at[length]))))
+              ((at > stored && is_alphanumeric(at[-1])) || is_alphanumeric(at[length]))))
             return true;
     return false;
 }

@@ -49,13 +49,14 @@ void dt_quantile_write(const dt_quantile *quantile, int percent, int64_t reach, 
     const int64_t place = place_of(quantile, percent);
     const int64_t first = dt_max(0, place - reach);
     const int64_t end = dt_min((int64_t)quantile->near.count, place + reach + 2);
-    sqlite3_str_appendf(text, "%lld %lld %lld ", (long long)(quantile->below + first),
-                        (long long)(quantile->above + (int64_t)quantile->near.count - end),
-                        (long long)(end - first));
+    const long long below = quantile->below + first, kept = end - first;
+    const long long above = dt_quantile_count(quantile) - below - kept;
+    sqlite3_str_appendf(text, "%lld %lld %lld ", below, above, kept);
     const int64_t *values = quantile->near.items;
-    for (int64_t i = first; i < end; i++)
-        sqlite3_str_appendf(text, "%lld ",
-                            (long long)(values[i] - (i > first ? values[i - 1] : 0)));
+    for (int64_t i = first; i < end; i++) {
+        const long long step = values[i] - (i > first ? values[i - 1] : 0);
+        sqlite3_str_appendf(text, "%lld ", step);
+    }
 }
 
 static bool read_number(const char **text, int64_t *out)
