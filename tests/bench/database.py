@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from _usage import run_json
 from _verdict import Verdict
 
 Writer = Callable[[Path, random.Random], None]
@@ -127,11 +128,14 @@ def measure(verdict: Verdict, dovetail: str, graphs: list[Path], title: str, wri
 
 
 def measure_growth(verdict: Verdict, dovetail: str) -> None:
-    """Each rank imports its own trace, as `trace_handler` has it."""
+    """Each rank imports its own trace, as `trace_handler` has it. Times are CPU times."""
     with tempfile.TemporaryDirectory() as scratch:
         write_job(Path(scratch), random.Random(0))
         command = [dovetail, "import", "--db", f"{scratch}/costs.db"]
-        times_ms = [wall_ms([*command, f"{scratch}/rank{rank}.json"]) for rank in range(RANKS)]
+        times_ms = [
+            1e3 * run_json(*command, f"{scratch}/rank{rank}.json", takes_database=False).cpu_s
+            for rank in range(RANKS)
+        ]
     early_ms, late_ms = statistics.median(times_ms[8:16]), statistics.median(times_ms[-8:])
     print(f"One more rank: {early_ms:.0f} ms for ranks 8 to 15, {late_ms:.0f} ms for the last 8")
     verdict.at_most("One more rank, late / early", late_ms / early_ms, GROWTH_TARGET, "measured")
