@@ -146,10 +146,16 @@ def test_stages_in_a_dictionary_and_amounts_as_floats(job):
     assert {key: document[key] for key in amounts} == amounts
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 @pytest.mark.parametrize(
     ("stages", "options", "error", "message"),
     [
         (LINEAR, {}, TypeError, "must be a list of modules, not Linear"),
+        (Residual(LINEAR), {}, TypeError, r"not Residual; pass \[model\]"),
         ([], {}, ValueError, "stages is empty"),
         ([LINEAR, F.relu], {}, TypeError, "stage 1 must be a torch.nn.Module"),
         ([LINEAR], {"microbatches": 0}, ValueError, "microbatches must be at least 1"),

@@ -289,6 +289,16 @@ def test_bad_batches_are_refused_by_name():
         Twins(linear(), loss=torch.sub)
 
 
+def test_a_limit_that_is_too_low_names_no_temporary_file():
+    with pytest.raises(dovetail.InfeasibleError, match=r"^no plan fits in 70 bytes"):
+        Twins(linear(), memory_limit=70)
+
+
+def test_a_step_starts_in_the_mode_of_its_stages():
+    assert Twins(linear()).step.training
+    assert not Twins([linear().eval()]).step.training
+
+
 def test_calibration_changes_no_gradient_buffer_or_random_state():
     twins = Twins([mlp(nn.BatchNorm1d(WIDTH)), mlp(nn.Dropout(0.5))])
     _, (x, y, _) = twins.batch()

@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import time
+import warnings
 from contextlib import closing
 from unittest import mock
 
@@ -137,6 +138,16 @@ def test_a_sharded_pipeline_evaluates_calibrates_and_takes_other_shapes():
     twins.rows = 1
     with planned_anew(r"inputs = float32 \[1, 8\]"):
         twins.train(3)
+
+
+@on_ranks(2)
+def test_saving_another_ranks_stage_warns():
+    twins, rank = Twins([mlp(), mlp()], ranks=2, placement=[0, 1]), dist.get_rank()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(twins.step.state_dict()) == len(twins.stages[rank].state_dict())
+    with pytest.warns(UserWarning, match="only another rank's stages train"):
+        twins.stages[1 - rank].state_dict()
 
 
 @on_ranks(2)

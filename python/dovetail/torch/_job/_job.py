@@ -30,6 +30,7 @@ from ._trace import Purpose, Trace
 from ._writer import GraphWriter, NodeTest
 
 _WRAPPERS = (FSDPModule, FullyShardedDataParallel, nn.parallel.DistributedDataParallel)
+_PLAIN_FORWARDS = (nn.Module.forward, nn.Sequential.forward)
 
 
 class Example(NamedTuple):
@@ -251,10 +252,13 @@ class Job:
 
 
 def _listed_modules(stages: Any) -> list[nn.Module]:
-    if not isinstance(stages, Iterable):
+    # A container's own forward would be dropped if its children were taken for the stages.
+    is_model = isinstance(stages, nn.Module) and type(stages).forward not in _PLAIN_FORWARDS
+    if is_model or not isinstance(stages, Iterable):
         raise TypeError(
-            f"stages must be a list of modules, not {type(stages).__name__}; or else a model with "
-            "a ModuleList of layers, whose forward takes input_ids and labels"
+            f"stages must be a list of modules, not {type(stages).__name__}; pass [model] for one "
+            "stage. Only a model with a ModuleList of layers, whose forward takes input_ids and "
+            "labels, is split for you"
         )
     modules = list(stages.values() if isinstance(stages, Mapping | nn.ModuleDict) else stages)
     if not modules:
@@ -305,7 +309,8 @@ def _layout(
         raise ValueError(f"{ranks} ranks need as many stages, but there are {stage_count}")
     if gpus % ranks:
         raise ValueError(
-            f"{gpus} GPUs cannot be shared equally by {ranks} ranks; set gpus or ranks"
+            f"{gpus} GPUs cannot be shared equally by {ranks} ranks; set ranks to the length of "
+            "the pipeline, which by default has a rank for each stage"
         )
     return counts | {"gpus_per_host": ranks_per_host} | _texts(placement=placement)
 

@@ -45,7 +45,8 @@ class GraphWriter:
         if self.width % len(members):
             raise ValueError(
                 f"'{collective.name}' runs over {len(members)} processes, but each rank of the "
-                f"pipeline has {self.width}; keep each group within a rank, or set gpus"
+                f"pipeline has {self.width}. Set ranks to the length of the pipeline, which by "
+                "default has a rank for each stage, and keep each group within one of its ranks"
             )
         if len({member // self.width for member in members}) > 1:
             return {}

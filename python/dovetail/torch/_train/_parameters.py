@@ -71,6 +71,7 @@ class Parameters:
         for held in parameters:
             held.peers = world.group_across(held.stages)
         self._shard()
+        self._watch_other_stages()
         self._are_copies_equal = False
         self._checks_copies = any(held.layout.assumed for held in parameters)
 
@@ -80,8 +81,7 @@ class Parameters:
                 raise ValueError(held.layout.fault)
 
     def _shard(self) -> None:
-        own = [part for stage in self._stages for part in stage.modules().values()]
-        for module in (module for part in own for module in part.modules()):
+        for module in _modules_in(self._stages):
             if self._world.size > 1 and list(module.parameters(recurse=False)):
                 setattr(module, TAKEN, True)
         conversions = {
@@ -95,6 +95,13 @@ class Parameters:
         for stage in self._stages:
             for name, tensor in stage.tensors().items():
                 self._held[stage.index][name].tensor = tensor
+
+    def _watch_other_stages(self) -> None:
+        """The user's model still has them, and would save them with their first values."""
+        own = set(map(id, _modules_in(self._stages)))
+        for module in _modules_in(self._job.stages):
+            if id(module) not in own and list(module.parameters(recurse=False)):
+                module.register_state_dict_pre_hook(_warn_of_stale_parameters)
 
     def inputs(self, stage: Stage) -> dict[str, Tensor]:
         """A stage's parameters and buffers by name, as the plain tensors that its graphs take.
@@ -261,6 +268,19 @@ class Parameters:
         for gradients in _gradients_by_type(graded):
             torch._foreach_mul_(gradients, factor)
         return total
+
+
+def _modules_in(stages: list[Stage]) -> list[nn.Module]:
+    parts = (part for stage in stages for part in stage.modules().values())
+    return [module for part in parts for module in part.modules()]
+
+
+def _warn_of_stale_parameters(*_: object) -> None:
+    warnings.warn(
+        "this state_dict holds parameters that only another rank's stages train, with their old "
+        "values; save step.state_dict() with torch.distributed.checkpoint on all ranks",
+        stacklevel=2,
+    )
 
 
 def _gradients_by_type(parameters: list[_Held]) -> Iterator[list[Tensor]]:

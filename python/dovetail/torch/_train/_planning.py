@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph
 
+from ..._errors import Error
 from ..._graph_file import Record
 from ..._library import TextFunction, encode
 from ..._options import Option, command_options, database_of
@@ -97,7 +98,10 @@ class Planner:
             options = {**options, "memory_limit": cap - held}
         timed = None if measurements is None else json.dumps(measurements).encode()
         with using_sqlite(database_of(options)):
-            return _plan_training(encode(path), timed, command_options(options))
+            try:
+                return _plan_training(encode(path), timed, command_options(options))
+            except Error as error:  # the user knows nothing of a temporary file
+                raise type(error)(str(error).removeprefix(f"{path}: ")) from None
 
 
 def _require_one_loss(last: Stage) -> None:

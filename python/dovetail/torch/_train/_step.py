@@ -141,6 +141,7 @@ class TrainStep(nn.Module):  # type: ignore[misc]
             for path, module in stage.modules().items():
                 _attach(self, path, module)
         self._sharded = Parameters(self._job, world)
+        self.training = any(module.training for module in self._modules_of_job)
 
     def forward(self, inputs: Any, targets: Any = (), **keywords: Any) -> Tensor:
         """Runs this process's whole batch, and adds the gradients of the mean loss to `.grad`.
