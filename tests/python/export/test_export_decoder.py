@@ -379,6 +379,12 @@ def test_the_number_of_stages(tmp_path, options, stages):
     assert len(layers_of(export_job(Toy(), tmp_path / "job.json", **example | options))) == stages
 
 
+def test_a_compiled_model_is_split_as_the_plain_one(tmp_path):
+    example = {"inputs": TOKENS, "targets": TOKENS, "microbatches": 2, "ranks": 2}
+    compiled = torch.compile(Toy(), backend="eager")
+    assert len(layers_of(export_job(compiled, tmp_path / "job.json", **example))) == 2
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

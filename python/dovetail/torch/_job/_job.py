@@ -170,6 +170,7 @@ class Job:
         unknown_size: int | None,
         stages_per_rank: int | None = None,
     ) -> None:
+        stages = getattr(stages, "_orig_mod", stages)  # what torch.compile has wrapped
         is_whole = is_language_model(stages)
         *early, last = _listed_modules([stages] if is_whole else stages)
         if placement is not None and not isinstance(placement, str):
@@ -212,7 +213,10 @@ class Job:
             self._decoder.trace(inputs, targets, keywords, purpose, balance)
             self.stages = self._decoder.stages
         elif self._loss is None and targets:
-            raise ValueError("targets are given, but no loss to take them")
+            raise ValueError(
+                "targets are given, but no loss to take them; to use a language model's own, "
+                "pass that model without a list"
+            )
         else:
             _trace_all(self.stages, inputs, targets, keywords, purpose)
         if purpose.trains and not any(self.stages[-1].graphs.output_gradients):

@@ -63,7 +63,7 @@ def split(batch: Example, example: Example, count: int) -> list[Example]:
         if isinstance(leaf, Tensor) and leaf.dim() and (len(leaf) % count or not len(leaf)):
             raise ValueError(
                 f"{name} has the shape {list(leaf.shape)}, whose first dimension cannot be cut "
-                f"into {count} equal microbatches; give the whole batch, and pad or drop a short one"
+                f"into {count} equal microbatches; give whole batches, and pad or drop a short one"
             )
     leaves, structure = pytree.tree_flatten(cut)
     columns = [x.chunk(count) if isinstance(x, Tensor) and x.dim() else [x] * count for x in leaves]
