@@ -87,6 +87,10 @@ class _Group(dist.ProcessGroup):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return "slow"
 
+    def _get_backend(self, device: torch.device) -> Any:
+        """PyTorch's pipelines ask it whether messages can be batched."""
+        return self.gloo
+
     @property
     def group_name(self) -> str:
         return str(dist.distributed_c10d._world.pg_names[self])

@@ -40,7 +40,7 @@ class Result:
     link_bytes_per_s: float = 0
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by variant, round by round
     peak_bytes: dict[str, int] = field(default_factory=dict)  # likewise, on the fuller rank
-    trials: dict[str, tuple[float, int]] = field(default_factory=dict)  # schedules' steps and peaks
+    trials: dict[str, float] = field(default_factory=dict)  # the step of each of PyTorch's schedules
     limit_bytes: int = 0
     modelled_ns: int = 0  # the prediction before calibration
     plan: Any = None
@@ -120,8 +120,7 @@ def pipeline(case: Case) -> Result:
     }
     case.slow_down(trainers["1F1B, compiled"], case.given.pipeline_share)
     for name, seconds in interleave({**trainers}, case.plain_group, 3).items():
-        peak_bytes = trainers[name].peak_bytes(case.plain_group)
-        case.result.trials[name] = statistics.median(seconds), peak_bytes
+        case.result.trials[name] = statistics.median(seconds)
     for name in sorted(trainers, key=case.result.trials.__getitem__)[:2]:
         case.add(name, trainers[name])
     return case.finish(stages, 0, loss=cross_entropy, ranks=_slow_link.RANKS)

@@ -30,8 +30,8 @@ def mib(size_bytes: int) -> str:
 def report(verdict: Verdict, result: Any, runs: int) -> None:
     name, plan = result.name, result.plan
     if result.trials:
-        rows = [[key, f"{s * 1e3:.0f}", mib(peak)] for key, (s, peak) in result.trials.items()]
-        print_table("A trial of PyTorch's schedules", ["", "step, ms", "peak, MiB"], rows)
+        rows = [[key, f"{s * 1e3:.0f}"] for key, s in result.trials.items()]
+        print_table("A trial of PyTorch's schedules", ["", "step, ms"], rows)
     steps_s = {variant: statistics.median(seconds) for variant, seconds in result.seconds.items()}
     over = {v: gains(result, "train_step", v, runs) for v in steps_s if v != "train_step"}
     rows = [

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -147,6 +148,24 @@ def test_assigning_to_a_buffer_is_refused():
         Twins(with_linear(assigning, mean=torch.zeros(WIDTH)))
 
 
+def test_a_captured_tensor_that_would_be_missed_is_refused():
+    first, masked = linear(), with_linear(lambda m, x: m.inner(x) * m.masks[0], mask=torch.ones(8))
+    with pytest.raises(ValueError, match=r"stage 1 .* float32 \[8, 8\] that it does not hold"):
+        Twins([first, linear()], loss=lambda x, y: squared_error(x @ first.weight, y))
+    masked.masks = [masked.mask]
+    with pytest.raises(ValueError, match="reaches 'mask' through a closure or a container"):
+        Twins(masked)
+
+
+@pytest.mark.parametrize("fusion", [False, True])
+def test_a_captured_number_is_read_in_every_step(fusion):
+    weight = torch.tensor(1.0)
+    twins = Twins(linear(), loss=lambda x, y: weight * squared_error(x, y), fusion=fusion)
+    twins.run()
+    weight.fill_(2)
+    twins.run()
+
+
 def attend(m, x):
     heads = m.inner(x).expand(1, 1, -1, -1)
     return flex_attention(heads, heads, heads, lambda score, b, h, q, k: score + (q - k))[0, 0]
@@ -206,8 +225,9 @@ def test_the_backward_of_dropout_has_the_masks_of_its_forward(wrap, fusion):
 
 
 def test_compiled_pieces_update_buffers_and_take_sizes_from_the_data():
-    stages = [with_linear(decaying, scale=torch.ones(WIDTH)), with_linear(gated)]
-    twins = Twins(stages, fusion=True, unknown_size=2)
+    """The buffer is copied in one compiled function, and written after the uncompiled calls."""
+    stage = nn.Sequential(with_linear(decaying, scale=torch.ones(WIDTH)), with_linear(gated))
+    twins = Twins(stage, fusion=True, unknown_size=2)
     twins.train(3)
     assert twins.compiled_count() > 0
 
@@ -280,6 +300,7 @@ def test_bad_batches_are_refused_by_name():
         (x[:0], y[:0], r"inputs has the shape \[0, 8\]"),
         (x.to("meta"), y, "inputs is on the meta device"),
         (linear()(x), y, "inputs requires a gradient"),
+        (x, SimpleNamespace(y=y), "targets is of the type SimpleNamespace"),
         (x[:, :7], y, r"cannot trace stage 0 \(Linear\), which takes float32 \[3, 7\]"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickle
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from ... import Error
 
 _OUTCOME = "outcome"
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.001, 0.2
+_PART_BYTES = 4 * 2**20  # TCPStore drops a client that sets a value of more than 8 MiB
 
 
 class _Ended(Exception):
@@ -37,7 +39,12 @@ class Exchange:
         self._store = dist.PrefixStore(str(number), store)
 
     def post(self, key: str, value: object) -> None:
-        self._store.set(key, pickle.dumps(value))
+        """It is compressed, since all ranks may read a large model's plan from one server."""
+        data = zlib.compress(pickle.dumps(value), level=1)
+        first, *rest = (data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES))
+        for number, part in enumerate(rest):
+            self._store.set(f"{key}/part {number}", part)
+        self._store.set(key, pickle.dumps((first, len(rest))))
 
     def read(self, key: str, awaited: str) -> Any:
         """`awaited` names the value in the message of a timeout."""
@@ -50,7 +57,9 @@ class Exchange:
                 raise TimeoutError(f"waited {self.timeout_s:g} s for {awaited}")
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_POLL_S)
-        return pickle.loads(self._store.get(key))
+        first, count = pickle.loads(self._store.get(key))
+        rest = (self._store.get(f"{key}/part {number}") for number in range(count))
+        return pickle.loads(zlib.decompress(b"".join((first, *rest))))
 
     def combine(self, topic: str, own: object, merge: Callable[[dict[int, Any]], Any]) -> Any:
         """The first rank merges all ranks' values, so that reads grow only with their number."""

@@ -129,9 +129,9 @@ def _rename(graph: Graph, names: Mapping[Node, str]) -> None:
             taken.add(node.name)
 
 
-def partition(joint: GraphModule) -> StageGraphs:
+def partition(joint: GraphModule, will_run: bool) -> StageGraphs:
     """Splits as autograd would: the forward keeps what the backward reads."""
-    _inline_numbers(joint)
+    _inline_numbers(joint, will_run)
     _drop_copies(joint.graph)
     placeholders = joint.graph.find_nodes(op="placeholder")
     _drop_unused(joint.graph, set(placeholders))  # the partitioner fails on an unused dropout
@@ -163,10 +163,12 @@ def partition(joint: GraphModule) -> StageGraphs:
     )
 
 
-def _inline_numbers(joint: GraphModule) -> None:
+def _inline_numbers(joint: GraphModule, will_run: bool) -> None:
     """A graph file holds no values, so a constant such as torch.tensor(5) becomes a fill."""
     graph = joint.graph
     for node in graph.find_nodes(op="get_attr"):
+        if will_run and any(user.target is not _aten.lift_fresh_copy.default for user in node.users):
+            continue  # it was made outside the stage, and may change between steps
         value: Any = getattr(joint, node.target, None)
         if type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta:
             with unset_fake_temporarily():

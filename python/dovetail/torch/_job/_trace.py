@@ -13,6 +13,7 @@ from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
@@ -129,6 +130,9 @@ class StageCall:
     purpose: Purpose = Purpose()
     holders: Mapping[str, nn.Module] | None = None  # of `held`, if not `parts(module, loss)`
 
+    def modules(self) -> Mapping[str, nn.Module]:
+        return self.holders or parts(self.module, self.loss)
+
     def slots(self) -> list[Slot]:
         """In the order of the forward graph's placeholders."""
         return [*self.held.values(), *slots_in((self.arguments, self.keywords, self.targets))]
@@ -210,10 +214,27 @@ def _refuse_assignments(holders: Mapping[str, nn.Module], held: Mapping[str, Ten
                 )
 
 
+def _refuse_captures(joint: GraphModule, held: Mapping[str, Tensor]) -> None:
+    """A tensor that a stage reaches through a closure or a list is a constant of its graphs."""
+    names = {id(tensor): name for name, tensor in held.items()}
+    for node in joint.graph.find_nodes(op="get_attr"):
+        value = getattr(joint, node.target, None)
+        if id(value) in names:
+            raise ValueError(
+                f"it reaches '{names[id(value)]}' through a closure or a container, where a step "
+                "cannot follow it; read it as an attribute of its module"
+            )
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise ValueError(
+                f"it uses a tensor of {Slot.of(value)} that it does not hold, and that would get "
+                "no gradient; freeze that, or make its module a part of this stage or of the loss"
+            )
+
+
 def trace_in(mode: Mode, call: StageCall, unneeded: Collection[int]) -> Trace:
     device = call.purpose.device
     kernels, draws = GpuKernels(stands_in=device is None), Draws()
-    flat = _FlatStage(call, unneeded)
+    flat, real = _FlatStage(call, unneeded), held_by(call.modules())
     with contextlib.ExitStack() as stack:
         stack.enter_context(unset_fake_temporarily())
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
@@ -225,9 +246,11 @@ def trace_in(mode: Mode, call: StageCall, unneeded: Collection[int]) -> Trace:
             stack.enter_context(aot_config.patch(backward_pass_autocast="off"))
             stack.enter_context(draws.watch())
         joint = aot_export_joint_with_descriptors(stack, flat, tensors).graph_module
+        if device is not None:
+            _refuse_captures(joint, real)
         draws.reuse_in_backward(joint.graph)
         replace_stand_ins(joint.graph)
-        return Trace(partition(joint), flat.result, masks=kernels.masks)
+        return Trace(partition(joint, device is not None), flat.result, masks=kernels.masks)
 
 
 class _FlatStage(nn.Module):
@@ -246,7 +269,7 @@ class _FlatStage(nn.Module):
         call, remaining = self.call, iter(tensors)
         held = {name: slot.wrap(next(remaining)) for name, slot in call.held.items()}
         self.swap.close()
-        holders = call.holders or parts(call.module, call.loss)
+        holders = call.modules()
         self.swap.enter_context(holding(holders, held))
         arguments, keywords, targets = pytree.tree_map_only(
             Slot,

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from enum import Enum
+from numbers import Number
+from types import NoneType
 from typing import Any
 
 import torch
@@ -13,6 +16,9 @@ from .._base._restore import local
 from .._job._job import Example
 from .._job._stage import as_tuple
 from .._job._trace import Slot
+
+# Any other object may hold tensors, or change, without its text showing it.
+_PLAIN = (NoneType, Number, str, bytes, Enum, slice, range, torch.dtype, torch.device)
 
 
 def normalised(inputs: Any, targets: Any, keywords: Mapping[str, Any]) -> Example:
@@ -31,13 +37,18 @@ def _named(batch: Example) -> Iterator[tuple[str, Any]]:
 def describe(microbatch: Example) -> list[str]:
     """All that a trace takes from it, as ends of sentences."""
 
-    def text(leaf: Any) -> str:
-        if not isinstance(leaf, Tensor):
+    def text(name: str, leaf: Any) -> str:
+        if isinstance(leaf, _PLAIN):
             return repr(leaf)
+        if not isinstance(leaf, Tensor):
+            raise ValueError(
+                f"{name} is of the type {type(leaf).__name__}, which a step cannot look into; "
+                "give tensors, numbers and strings, alone or in tuples, lists and dicts"
+            )
         slot = Slot.of(leaf)
         return f"{slot} placed as {slot.spread.placements}" if slot.spread else str(slot)
 
-    return [f"has {name} = {text(leaf)} in a microbatch" for name, leaf in _named(microbatch)]
+    return [f"has {name} = {text(name, x)} in a microbatch" for name, x in _named(microbatch)]
 
 
 def _rows(tree: Any) -> int | None:

@@ -141,6 +141,8 @@ class Pieces:
         reads_changing = not self._changing.isdisjoint(node.sources)
         if node.is_view and reads_changing:
             self._changing.add(number)
+        elif reads_changing and node.layout:
+            node.is_eager = True  # Inductor would hand on the buffer itself in place of a copy
         if origin.target is not operator.getitem:
             is_repeatable = not (
                 effects.random or effects.writes or reads_changing or node.is_eager
