@@ -148,6 +148,12 @@ def test_assigning_to_a_buffer_is_refused():
         Twins(with_linear(assigning, mean=torch.zeros(WIDTH)))
 
 
+def test_a_buffer_that_one_stage_writes_and_another_reads_is_refused():
+    first = with_linear(decaying, scale=torch.ones(WIDTH))
+    with pytest.raises(ValueError, match="stage 0 writes to 'scale', which stage 1 also holds"):
+        Twins([first, Lambda(lambda m, x: x + m.shift, shift=first.scale)])
+
+
 def test_a_captured_tensor_that_would_be_missed_is_refused():
     first, masked = linear(), with_linear(lambda m, x: m.inner(x) * m.masks[0], mask=torch.ones(8))
     with pytest.raises(ValueError, match=r"stage 1 .* float32 \[8, 8\] that it does not hold"):
@@ -230,6 +236,19 @@ def test_compiled_pieces_update_buffers_and_take_sizes_from_the_data():
     twins = Twins(stage, fusion=True, unknown_size=2)
     twins.train(3)
     assert twins.compiled_count() > 0
+
+
+def test_a_strided_buffer_is_updated_even_if_an_evaluation_was_planned_last():
+    def adding(m, x):
+        if m.training:
+            m.total += x[:2, :2].detach()
+        return m.inner(x)
+
+    twins = Twins(with_linear(adding, total=torch.zeros(2, 2).T))
+    with torch.no_grad():
+        twins.step.eval()(*vectors(6))
+    twins.step.train()
+    twins.train(1)
 
 
 def test_keywords_are_cut_or_shared():

@@ -167,7 +167,9 @@ def _inline_numbers(joint: GraphModule, will_run: bool) -> None:
     """A graph file holds no values, so a constant such as torch.tensor(5) becomes a fill."""
     graph = joint.graph
     for node in graph.find_nodes(op="get_attr"):
-        if will_run and any(user.target is not _aten.lift_fresh_copy.default for user in node.users):
+        if will_run and any(
+            user.target is not _aten.lift_fresh_copy.default for user in node.users
+        ):
             continue  # it was made outside the stage, and may change between steps
         value: Any = getattr(joint, node.target, None)
         if type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -22,6 +22,8 @@ from ._world import World
 
 # Kernels that add in no fixed order leave a gradient's copies closer than this share of its norm.
 _ROUNDING = 0.02
+
+Updated = Container[tuple[int, str]]  # the buffers that a step writes, by stage and name
 
 
 @dataclass(eq=False)
@@ -103,7 +105,7 @@ class Parameters:
             if id(module) not in own and list(module.parameters(recurse=False)):
                 module.register_state_dict_pre_hook(_warn_of_stale_parameters)
 
-    def inputs(self, stage: Stage) -> dict[str, Tensor]:
+    def inputs(self, stage: Stage, updated: Updated) -> dict[str, Tensor]:
         """A stage's parameters and buffers by name, as the plain tensors that its graphs take.
 
         All processes make the first call together.
@@ -111,12 +113,12 @@ class Parameters:
         if not self._are_copies_equal:
             with self._world.together("start the step"):
                 for each in self._stages:
-                    self._take(each)
+                    self._take(each, updated)
             self._broadcast()
         self._refuse_faults()
-        return self._take(stage)
+        return self._take(stage, updated)
 
-    def _take(self, stage: Stage) -> dict[str, Tensor]:
+    def _take(self, stage: Stage, updated: Updated) -> dict[str, Tensor]:
         tensors, expected = stage.tensors(), self._held[stage.index]
         if changed := sorted(tensors.keys() ^ expected.keys()):
             raise ValueError(
@@ -134,14 +136,14 @@ class Parameters:
                         "parameters in place, as step.to_empty() and load_state_dict() do"
                     )
             held.tensor = tensor
-            inputs[name] = self._as_input(stage, name, held)
+            inputs[name] = self._as_input(stage, name, held, (stage.index, name) in updated)
         return inputs
 
-    def _as_input(self, stage: Stage, name: str, held: _Held) -> Tensor:
+    def _as_input(self, stage: Stage, name: str, held: _Held, is_written: bool) -> Tensor:
         local, sharding = local_part(held.tensor).detach(), held.layout.sharding
         place, device = f"stage {stage.index}, '{name}'", self._world.device
         if local.device != device:
-            if held.is_parameter or local.dim() or not local.is_cpu or _is_written(stage, name):
+            if held.is_parameter or local.dim() or not local.is_cpu or is_written:
                 raise ValueError(f"{place} {_misplaced(local, device)}")
             local = local.to(device, non_blocking=True)
         if local.shape != held.shape or local.dtype != sharding.dtype:
@@ -151,7 +153,7 @@ class Parameters:
             )
         if not local.is_contiguous():
             local = local.contiguous()
-            if _is_written(stage, name):
+            if is_written:
                 local_part(held.tensor).data = local
         if sharding.shards and (missing := sharding.shard_shape()[0] - len(local)):
             return torch.cat([local, local.new_zeros(missing, *local.shape[1:])])
@@ -209,7 +211,7 @@ class Parameters:
         return pairs
 
     def _sum_across_ranks(self, sums: dict[_Held, Tensor]) -> None:
-        """The job's latest trace may be an evaluation's, so the holders count themselves."""
+        """Some holders of a tied parameter may have no gradient. If none has, it keeps none."""
         for held in self._own:
             if held.peers is None or not held.tensor.requires_grad:
                 continue
@@ -289,10 +291,6 @@ def _gradients_by_type(parameters: list[_Held]) -> Iterator[list[Tensor]]:
         if (gradient := local_part(held.tensor.grad)).numel():
             lists[gradient.dtype].append(gradient)
     return iter(lists.values())
-
-
-def _is_written(stage: Stage, name: str) -> bool:
-    return stage.graphs.inputs[list(stage.identities).index(name)] in stage.graphs.updates
 
 
 def _misplaced(tensor: Tensor, device: torch.device) -> str:

@@ -84,7 +84,9 @@ class Program:
         data: Mapping[int, Sequence[Sequence[Tensor]]],
     ) -> list[Any]:
         """The table of values. Both are by stage, and `data` then by microbatch."""
-        values: list[Any] = [self._constants.get(slot) for slot in range(len(self._slots))]
+        values: list[Any] = [None] * len(self._slots)
+        for slot, constant in self._constants.items():
+            values[slot] = constant
         for slot, (stage, name) in self._held.items():
             values[slot] = held[stage][name]
         for slot, (stage, microbatch, position) in self._data.items():

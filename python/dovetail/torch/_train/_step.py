@@ -265,7 +265,7 @@ class TrainStep(nn.Module):  # type: ignore[misc]
     def _values(
         self, program: Program, microbatches: list[Example], is_trial: bool = False
     ) -> list[Any]:
-        held = {stage.index: dict(self._sharded.inputs(stage)) for stage in self._own}
+        held = {stage.index: self._sharded.inputs(stage, program.updated) for stage in self._own}
         for index, name in program.updated if is_trial else ():
             held[index][name] = held[index][name].clone()
         last, device = len(self._job.stages) - 1, self._world.device
