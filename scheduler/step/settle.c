@@ -61,8 +61,7 @@ static dt_status harden(dt_trials *trials, dt_step_outcome *plan, dt_error *err)
 }
 
 /* The interleaver uses all the memory that it is offered, so see whether less does as well. */
-static dt_status trim(dt_trials *trials, dt_step_outcome *plan,
-                      dt_error *err)
+static dt_status trim(dt_trials *trials, dt_step_outcome *plan, dt_error *err)
 {
     static const int percents[] = {0, 10, 40, 70};
     int64_t most_ns = longest_step(trials->search, TRIM_SHARE);

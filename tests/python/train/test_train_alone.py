@@ -49,6 +49,12 @@ def keeping(m, x):
     return x + m.penalty
 
 
+def kept_before():
+    stage = with_linear(keeping)
+    stage.penalty = torch.zeros(())
+    return stage
+
+
 def gated(m, x):
     rows = (x[:, 0] > 0).nonzero()[:, 0]
     return x.index_add(0, rows, m.inner(x[rows]))
@@ -111,7 +117,7 @@ MODELS = {
     "buffers that count": lambda: [
         with_linear(counting, seen=torch.tensor(0), history=torch.zeros(2))
     ],
-    "a result that is kept as an attribute": lambda: [with_linear(keeping)],
+    "a result that is kept as an attribute": lambda: [with_linear(keeping), kept_before()],
     "spectral norm": lambda: [nn.utils.parametrizations.spectral_norm(linear()), mlp()],
     "constants": lambda: [
         with_linear(lambda m, x: m.inner(x) * torch.tensor([1.0, 2.0] * 4) + torch.tensor(2)),
@@ -139,13 +145,27 @@ def test_a_model_trains_as_in_pytorch(name):
     Twins(MODELS[name](), unknown_size=2).train(2)
 
 
-def test_assigning_to_a_buffer_is_refused():
+def test_assigning_to_a_buffer_or_other_state_is_refused():
     def assigning(m, x):
         m.mean = 0.9 * m.mean + 0.1 * x.mean(0)
-        return m.inner(x)
+        return m.inner(x - m.mean)
 
     with pytest.raises(ValueError, match=r"assigns to the buffer 'mean'.*copy_"):
         Twins(with_linear(assigning, mean=torch.zeros(WIDTH)))
+    stage = with_linear(assigning)
+    stage.mean = torch.zeros(WIDTH)
+    with pytest.raises(ValueError, match="assigns to the tensor 'mean'"):
+        Twins(stage)
+
+
+def test_writing_to_a_cast_parameter_is_refused():
+    def clamping(m, x):
+        with torch.no_grad():
+            m.inner.bias.clamp_(-0.1, 0.1)
+        return m.inner(x)
+
+    with pytest.raises(ValueError, match=r"writes to 'inner\.bias', .* cast copy"):
+        Twins(with_linear(clamping), dtype=torch.bfloat16)
 
 
 def test_a_buffer_that_one_stage_writes_and_another_reads_is_refused():

@@ -13,7 +13,7 @@ from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.tensor import DTensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
@@ -204,14 +204,25 @@ def _restore_tensors(fields: dict[str, Any], earlier: Mapping[str, Any]) -> None
             del fields[name]
 
 
-def _refuse_assignments(holders: Mapping[str, nn.Module], held: Mapping[str, Tensor]) -> None:
+def _assigned(holders: Mapping[str, nn.Module], held: Mapping[str, Tensor]) -> dict[str, bool]:
+    """The held tensors that a forward has put others in the place of, and which are buffers."""
+    found = {}
     for prefix, module in holders.items():
-        for name, buffer in module.named_buffers():
-            if held.get(prefix + name, buffer) is not buffer:
-                raise ValueError(
-                    f"it assigns to the buffer '{prefix}{name}', which no graph would repeat; "
-                    "change the buffer in place, as with copy_()"
-                )
+        buffers = dict(module.named_buffers())
+        for name, tensor in held_tensors(module).items():
+            if held.get(prefix + name, tensor) is not tensor:
+                found[prefix + name] = name in buffers
+    return found
+
+
+def _refuse_assignments(assigned: Mapping[str, bool], inputs: Mapping[str, Node]) -> None:
+    """Another attribute may just keep a result. It matters only if the outputs depend on it."""
+    for name, is_buffer in assigned.items():
+        if is_buffer or inputs[name].users:
+            raise ValueError(
+                f"it assigns to the {'buffer' if is_buffer else 'tensor'} '{name}', which no graph "
+                "would repeat; change it in place, as with copy_()"
+            )
 
 
 def _refuse_captures(joint: GraphModule, held: Mapping[str, Tensor]) -> None:
@@ -247,6 +258,8 @@ def trace_in(mode: Mode, call: StageCall, unneeded: Collection[int]) -> Trace:
             stack.enter_context(draws.watch())
         joint = aot_export_joint_with_descriptors(stack, flat, tensors).graph_module
         if device is not None:
+            inputs = joint.graph.find_nodes(op="placeholder")
+            _refuse_assignments(flat.assigned, dict(zip(call.held, inputs, strict=False)))
             _refuse_captures(joint, real)
         draws.reuse_in_backward(joint.graph)
         replace_stand_ins(joint.graph)
@@ -260,6 +273,7 @@ class _FlatStage(nn.Module):
         super().__init__()
         self.call, self.unneeded = call, unneeded
         self.result: Any = None
+        self.assigned: dict[str, bool] = {}
         # Stays open after `forward`, since a checkpoint reads the parameters again in the backward.
         self.swap = contextlib.ExitStack()
 
@@ -285,9 +299,7 @@ class _FlatStage(nn.Module):
             result = call.loss(result, *targets)
             if isinstance(result, DTensor):  # it may be a partial sum
                 result = result.full_tensor()
-        if call.purpose.device is not None:
-            _refuse_assignments(holders, held)
-        self.result = as_slots(result)
+        self.result, self.assigned = as_slots(result), _assigned(holders, held)
         outputs = [
             out.to_local() if isinstance(out, DTensor) else out for out in tensors_in(result)
         ]

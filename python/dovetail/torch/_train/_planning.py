@@ -59,7 +59,7 @@ class Planner:
         )
         job.trace(example, Purpose(device=world.device, trains=trains), balancer)
         _require_one_loss(job.stages[-1])
-        _refuse_shared_updates(job.stages)
+        _check_updates(job.stages)
         if self._first is None:
             world.require_alike("parameters", list(_sharded_shapes(job)))
         with tempfile.TemporaryDirectory(prefix="dovetail.") as temporary:
@@ -111,15 +111,22 @@ def _require_one_loss(last: Stage) -> None:
         raise ValueError(f"the loss must be one number, but it is {', '.join(map(str, results))}")
 
 
-def _refuse_shared_updates(stages: Sequence[Stage]) -> None:
+def _check_updates(stages: Sequence[Stage]) -> None:
     for stage in stages:
         for (name, key), node in zip(stage.identities.items(), stage.graphs.inputs, strict=False):
-            for other in stages if node in stage.graphs.updates else ():
+            if node not in stage.graphs.updates:
+                continue
+            write, stored = f"stage {stage.index} writes to '{name}'", stage.shardings.get(name)
+            if stored and (stored.shards or stored.dtype != node.meta["val"].dtype):
+                raise ValueError(
+                    f"{write}, of which it has only a gathered or cast copy; change that "
+                    "parameter between steps"
+                )
+            for other in stages:
                 if other is not stage and key in other.identities.values():
                     raise ValueError(
-                        f"stage {stage.index} writes to '{name}', which stage {other.index} also "
-                        "holds, so its value there would depend on the plan; give each stage its "
-                        "own, or pass it on as a result"
+                        f"{write}, which stage {other.index} also holds, so its value there would "
+                        "depend on the plan; give each stage its own, or pass it on as a result"
                     )
 
 
