@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import pickle
+import re
 import statistics
 import time
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ from _training_steps import (
 
 SIZE = models.Size(layers=4, width=256, heads=4, sequence=128, batch=4, vocabulary=512)
 STAGE_LAYERS = (1, 2, 1, 2)
+SPLITTING = re.compile("ZeroBubble|DualPipe")  # PyTorch refuses compiled stages under these
 
 
 @dataclass
@@ -108,8 +110,6 @@ def pipeline(case: Case) -> Result:
     count, size = 2 * case.given.microbatches, replace(SIZE, layers=sum(STAGE_LAYERS), batch=2)
     batch = models.make_batch("tp", replace(size, batch=count * size.batch))  # alike on both ranks
     stages = cut(size, STAGE_LAYERS)
-    # A compiled backward runs twice where it is split, so it must not overwrite what was saved.
-    torch._functorch.config.donated_buffer = False
     torch._dynamo.config.recompile_limit = 64
     trainers: dict[str, Stepper] = {
         f"{name}, {'compiled' if compiles else 'eager'}": Pipelined(
@@ -117,6 +117,7 @@ def pipeline(case: Case) -> Result:
         )
         for name in SCHEDULES
         for compiles in (False, True)
+        if not (compiles and SPLITTING.search(name))
     }
     case.slow_down(trainers["1F1B, compiled"], case.given.pipeline_share)
     for name, seconds in interleave({**trainers}, case.plain_group, 3).items():
