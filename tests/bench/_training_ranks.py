@@ -42,7 +42,9 @@ class Result:
     link_bytes_per_s: float = 0
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by variant, round by round
     peak_bytes: dict[str, int] = field(default_factory=dict)  # likewise, on the fuller rank
-    trials: dict[str, float] = field(default_factory=dict)  # the step of each of PyTorch's schedules
+    trials: dict[str, float] = field(
+        default_factory=dict
+    )  # the step of each of PyTorch's schedules
     limit_bytes: int = 0
     modelled_ns: int = 0  # the prediction before calibration
     plan: Any = None

@@ -70,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--microbatches", type=int, default=4, help="the pipeline has twice that")
     parser.add_argument("--share", type=float, default=0.75, help="link time over compute time")
     parser.add_argument("--pipeline-share", type=float, default=0.25, help="the same, under 1F1B")
-    parser.add_argument("--extra-memory", type=int, default=75, help="percent over stock's peak")
+    parser.add_argument("--extra-memory", type=int, default=100, help="percent over stock's peak")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3, help="steps of each variant in a run")
     return parser.parse_args()

@@ -28,6 +28,17 @@ _aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 RECEIVE, SEND = "_c10d_functional.irecv.default", "_c10d_functional.isend.default"
 
+# Inductor would turn addmm_ into a product in new memory, with a copy before it and one after.
+_library = torch.library.Library("dovetail_train", "DEF")
+_library.define("add_product_(Tensor(a!) total, Tensor left, Tensor right) -> ()")
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    total.addmm_(left, right)
+
+
+_library.impl("add_product_", _add_product, "CompositeExplicitAutograd")
+
 
 def depends_on_values(node: Node) -> bool:
     """Whether a call has a size or a number that only the data tells, or moves data to the host.
@@ -215,10 +226,28 @@ class Pieces:
         for item in self.nodes[number].items:
             yield from self._with_items(item)
 
+    def _with_sums_in_products(self, numbers: Sequence[int]) -> dict[int, Call]:
+        """These nodes' calls. A product that is only added to a gradient is computed into that."""
+        calls = {number: call for number in numbers if (call := self.nodes[number].call)}
+        for number in [number for number in calls if self.nodes[number].role == "add"]:
+            total, term = calls[number].args
+            product = calls.get(term.number)
+            if (
+                product is not None
+                and product.target is _aten.mm.default
+                and self._readers[term.number] == [number]
+                and self.nodes[term.number].layout == self.nodes[total.number].layout
+            ):
+                fused = torch.ops.dovetail_train.add_product_.default
+                calls[term.number] = Call(fused, (total, *product.args), {})
+                del calls[number]
+        return calls
+
     def _build(self, part: tuple[int, ...]) -> Run:
         members = [each for number in part for each in self._with_items(number)]
         inside, nodes = set(members), self.nodes
-        reads, calls = self._expand(members)
+        reads, numbers = self._expand(members)
+        calls = self._with_sums_in_products(numbers)
         writes = [
             number
             for number in members
@@ -228,11 +257,7 @@ class Pieces:
         places = {number: place for place, number in enumerate([*reads, *calls])}
         body = Body(
             len(reads),
-            [
-                call.map(Ref, lambda r: Ref(places[r.number]))
-                for n in calls
-                if (call := nodes[n].call)
-            ],
+            [call.map(Ref, lambda r: Ref(places[r.number])) for call in calls.values()],
             [places[number] for number in writes],
         )
         layouts = [layout for number in (*reads, *writes) if (layout := nodes[number].layout)]
