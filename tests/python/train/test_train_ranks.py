@@ -31,6 +31,7 @@ from train_support import (
     with_linear,
 )
 
+from dovetail.torch import train_step
 from dovetail.torch._base._restore import local
 from dovetail.torch._train import _messages
 
@@ -66,6 +67,15 @@ def test_memory_decides_how_often_shards_are_gathered_and_reduced():
     assert tight.step.plan.peak_bytes < roomy.step.plan.peak_bytes
     for twins in (roomy, tight):
         twins.train(3)
+
+
+@on_ranks(2)
+def test_the_pipeline_is_as_long_as_sharding_allows():
+    x = torch.zeros(2, WIDTH)
+    given = {"inputs": x, "targets": x, "loss": nn.MSELoss(), "microbatches": 2, "fusion": False}
+    sharded = train_step([linear(), linear()], shard=mesh_of(dp=2), **given)
+    assert sharded.stage_to_rank == [0, 0]
+    assert set(train_step([linear() for _ in range(3)], **given).stage_to_rank) == {0, 1}
 
 
 @on_ranks(2)

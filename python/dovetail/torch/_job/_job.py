@@ -169,7 +169,9 @@ class Job:
         ranks_per_host: int,
         unknown_size: int | None,
         stages_per_rank: int | None = None,
+        fits_ranks: bool = False,
     ) -> None:
+        """With `fits_ranks`, a list of stages gets the longest pipeline that `gpus` allow."""
         stages = getattr(stages, "_orig_mod", stages)  # what torch.compile has wrapped
         is_whole = is_language_model(stages)
         *early, last = _listed_modules([stages] if is_whole else stages)
@@ -180,6 +182,8 @@ class Job:
             self._count, ranks = _count_stages(ranks, stages_per_rank, placement)
         elif stages_per_rank is not None:
             raise ValueError("stages_per_rank is for a whole model; for a list of stages set ranks")
+        fits_ranks &= ranks is None and not isinstance(placement, list)
+        ranks = 1 if fits_ranks else ranks
         self.layout = _layout(self._count, microbatches, ranks, placement, gpus, ranks_per_host)
         if unknown_size is not None:
             require_count("unknown_size", unknown_size, least=0)
@@ -198,6 +202,9 @@ class Job:
         self.stages.append(Stage(len(early), last, dtype, is_last=True, loss=loss))
         for stage in self.stages:
             stage.choose_storage(shard)
+        if fits_ranks:
+            room = self.layout["gpus"] // max(stage.processes() for stage in self.stages)
+            self.layout["ranks"] = max(n for n in range(1, self._count + 1) if room % n == 0)
 
     @property
     def width(self) -> int:

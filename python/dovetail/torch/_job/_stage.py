@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -161,6 +162,15 @@ class Stage:
     def input_gradients(self) -> list[Node | None]:
         start = len(self._held)
         return self.graphs.gradients[start : start + len(slots_in(self._call.arguments))]
+
+    def processes(self) -> int:
+        """How many share a parameter of this stage, by sharding and tensor parallelism."""
+        sizes = [1]
+        for name, sharding in self.shardings.items():
+            spread = self._held[name].spread
+            meshes = filter(None, (sharding.shards, *sharding.replicas, spread and spread.mesh))
+            sizes.append(math.prod(mesh.size() for mesh in meshes))
+        return max(sizes)
 
     def data_inputs(self) -> list[Node]:
         """The tensors of the first stage's arguments, the keywords, and the last one's targets."""

@@ -105,6 +105,7 @@ def train_step(
             gpus=world.size,
             ranks_per_host=settings.ranks_per_host,
             unknown_size=unknown_size,
+            fits_ranks=True,
         )
         example = _batch.normalised(inputs, targets, keywords or {})
         world.width, world.device = job.width, _find_device(job, example)
