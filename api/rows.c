@@ -140,9 +140,8 @@ static void write_cell(dt_writer *writer, const char *key, const char *cell)
         dt_write_string(writer, key, *cell <= DT_CELL_UNKNOWN ? NULL : text);
 }
 
-void dt_rows_write(const void *result, dt_writer *writer)
+void dt_rows_write_list(const dt_rows *rows, dt_writer *writer)
 {
-    const dt_rows *rows = result;
     dt_write_array(writer, rows->key);
     const char *cell = rows->cells.bytes;
     for (size_t done = 0; done < rows->cells.count; done += rows->headings.count) {
@@ -157,8 +156,14 @@ void dt_rows_write(const void *result, dt_writer *writer)
         dt_write_object_end(writer);
     }
     dt_write_array_end(writer);
+}
+
+void dt_rows_write(const void *result, dt_writer *writer)
+{
+    const dt_rows *rows = result;
+    dt_rows_write_list(rows, writer);
     dt_write_array(writer, "notes");
-    cell = rows->notes.bytes;
+    const char *cell = rows->notes.bytes;
     for (size_t k = 0; k < rows->notes.count; k++, cell = dt_cell_after(cell))
         dt_write_string(writer, NULL, cell + 1);
     dt_write_array_end(writer);

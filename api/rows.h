@@ -60,6 +60,7 @@ DT_PRINTF(2, 3) void dt_rows_note(dt_rows *rows, const char *format, ...);
 dt_status dt_rows_status(const dt_rows *rows, dt_error *err);
 /* A dt_result_writer for a dt_rows: it writes the rows and the "notes". */
 void dt_rows_write(const void *result, dt_writer *writer);
+void dt_rows_write_list(const dt_rows *rows, dt_writer *writer); /* without the notes */
 void dt_rows_free(dt_rows *rows);
 
 #endif

@@ -192,7 +192,24 @@ static const char *take_switch(const dt_run_field *field, int argc, char **argv)
     return has_value ? argv[optind++] : "true";
 }
 
-static dt_status read_flags(const flag_list *list, int argc, char **argv, dt_error *err)
+static dt_status extend_list(dt_options *options, const char *name, const char *value,
+                             dt_error *err)
+{
+    const char *earlier = dt_options_text(options, name);
+    if (!earlier)
+        return dt_options_set(options, name, value, err);
+    const size_t size = strlen(earlier) + strlen(value) + sizeof ",";
+    char *joined = malloc(size);
+    if (!joined)
+        return DT_NO_MEMORY(err);
+    (void)snprintf(joined, size, "%s,%s", earlier, value);
+    const dt_status status = dt_options_set(options, name, joined, err);
+    free(joined);
+    return status;
+}
+
+static dt_status read_flags(const flag_list *list, int argc, char **argv, dt_options *options,
+                            dt_error *err)
 {
     struct option long_options[MAX_FLAGS + DT_RUN_FIELD_COUNT + 1] = {0};
     char letters[2 * MAX_FLAGS + 2] = ":";
@@ -217,6 +234,8 @@ static dt_status read_flags(const flag_list *list, int argc, char **argv, dt_err
         int flag = flag_of_code(list, code);
         if (flag < 0)
             return refuse_flag(list, code, argv[optind - 1], err);
+        if (list->rows[flag].use == FLAG_IS_LIST)
+            DT_TRY(extend_list(options, list->rows[flag].name, optarg, err));
         if (is_switch(list, flag))
             *list->values[flag] = take_switch(&dt_run_fields[flag], argc, argv);
         else
@@ -260,7 +279,8 @@ dt_status parse_arguments(const cli_command *command, int argc, char **argv,
     *arguments = (cli_arguments){.command = command};
     flag_list list;
     list_flags(command, arguments, &list);
-    DT_TRY(read_flags(&list, argc, argv, err));
+    DT_TRY(dt_options_new(&arguments->options, err));
+    DT_TRY(read_flags(&list, argc, argv, arguments->options, err));
     arguments->operands = argv + optind;
     arguments->operand_count = argc - optind;
     if (arguments->values[FLAG_HELP])
@@ -272,7 +292,6 @@ dt_status parse_arguments(const cli_command *command, int argc, char **argv,
                             arguments->operands[command->max_operands]);
     if (arguments->values[FLAG_CSV] && arguments->values[FLAG_JSON])
         return DT_BAD_INPUT(err, "--csv and --json do not go together");
-    DT_TRY(dt_options_new(&arguments->options, err));
     if (command->flags & FLAG_BIT(FLAG_DB))
         DT_TRY(set_default_database(arguments->options, err));
     for (int k = 0; k < list.count; k++)

@@ -48,6 +48,7 @@ typedef enum {
     FLAG_IS_TEXT,       /* the command reads it */
     FLAG_IS_OPTION,     /* passed to dt_options_set(); as "true" if it takes no value */
     FLAG_IS_FILTER,     /* likewise, but an empty value stands for no filter */
+    FLAG_IS_LIST,       /* likewise, but it may be repeated: its values are joined by commas */
     FLAG_IS_PATH,       /* the command reads it, and it must look like a file's name */
     FLAG_IS_PATH_OPTION /* such a name, passed to dt_options_set() */
 } cli_flag_use;
@@ -90,7 +91,7 @@ extern const cli_command schedule_command, estimate_command, check_command, devi
     pipeline_command, import_command, costs_runs_command, costs_top_command, costs_get_command,
     costs_diff_command, costs_stragglers_command, costs_predict_command, costs_sql_command,
     costs_merge_command, costs_forget_command;
-extern const cli_command run_plan_command, profile_command, report_command;
+extern const cli_command run_plan_command, profile_command, report_command, explain_command;
 extern const cli_command split_command, multiplex_command, plan_command, predict_command;
 
 /* `argv[0]` is the command's name. DT_ERR_INPUT means bad usage. With --help the rest is not

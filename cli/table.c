@@ -47,7 +47,7 @@ static void print_cell(const char *text, column_shape shape, bool is_last)
     printf(is_last ? "\n" : "  ");
 }
 
-static dt_status print_for_people(const dt_rows *rows, dt_error *err)
+dt_status print_for_people(const dt_rows *rows, dt_error *err)
 {
     size_t columns = rows->headings.count;
     column_shape *shapes = calloc(columns, sizeof *shapes);

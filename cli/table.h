@@ -9,5 +9,7 @@
  * failure. Beside CSV, the notes go to standard error. */
 dt_status print_rows(dt_rows *rows, const cli_arguments *arguments, dt_status status,
                      dt_error *err);
+/* Only the table. */
+dt_status print_for_people(const dt_rows *rows, dt_error *err);
 
 #endif

@@ -197,10 +197,14 @@ DT_API dt_status dt_predict(const char *const *fields, size_t count, const dt_op
  * texts are JSON (docs/internals/prediction.md). The only option is "memory-limit". */
 DT_API dt_status dt_tune_fsdp(const char *measurements, const dt_options *options, char **json,
                               dt_error *err);
-/* The plan behind dovetail.torch.train_step(): what dt_plan_step() gives, and under "program" how to
- * run it. `measurements` is JSON, or NULL (docs/internals/training.md). */
+/* The plan behind dovetail.torch.train_step(): what dt_plan_step() gives, and under "program" how
+ * to run it. `measurements` is JSON, or NULL (docs/internals/training.md). */
 DT_API dt_status dt_plan_training(const char *job_path, const char *measurements,
                                   const dt_options *options, char **json, dt_error *err);
+/* `dovetail explain`, of traces and folders. The options are "what-if", "against" and "device".
+ * Only the command writes the page. */
+DT_API dt_status dt_explain(const char *const *paths, size_t count, const dt_options *options,
+                            char **json, dt_error *err);
 DT_API void dt_text_free(char *text);
 /* Adds files and folders to the database, and gives a line of JSON for each trace or table. A bad
  * file fails the call after the others were added. The option "timeout" is in seconds: when they

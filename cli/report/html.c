@@ -30,16 +30,10 @@ static void write_base64(const unsigned char *bytes, size_t length, dt_output *o
     dt_output_text(output, "\n");
 }
 
-static void write_figures(const void *report, dt_writer *writer)
-{
-    dt_report_write_summary(report, writer);
-    page_write_tracks(report, writer);
-}
-
-static dt_status write_data(const dt_report *report, dt_output *output, dt_error *err)
+static dt_status write_data(const page_contents *contents, dt_output *output, dt_error *err)
 {
     char *json = NULL;
-    DT_TRY(dt_result_text(write_figures, report, &json, err));
+    DT_TRY(dt_result_text(contents->write_figures, contents->result, &json, err));
     uLong length = strlen(json), size = compressBound(length);
     Bytef *packed = malloc(size);
     bool is_packed =
@@ -87,25 +81,40 @@ static bool is_field(const char *field, const char *name)
     return strncmp(field, name, strlen(name)) == 0;
 }
 
-dt_status page_write_html(const void *result, size_t which, dt_output *output, dt_error *err)
+dt_status page_write(const page_contents *contents, dt_output *output, dt_error *err)
 {
-    (void)which;
-    const dt_report *report = result;
     const char *rest = (const char *)page_template;
     for (const char *field; (field = strstr(rest, "{{")); rest = strstr(field, "}}") + 2) {
         dt_output_write(output, rest, (size_t)(field - rest));
         if (is_field(field, "{{title}}"))
-            write_escaped(dt_report_title(report), false, output);
+            write_escaped(contents->title, false, output);
+        else if (is_field(field, "{{command}}"))
+            dt_output_text(output, contents->command);
         else if (is_field(field, "{{headline}}"))
-            write_escaped(report->conclusions.texts[0], true, output);
+            write_escaped(contents->conclusions->texts[0], true, output);
         else if (is_field(field, "{{conclusions}}"))
-            write_conclusions(&report->conclusions, output);
+            write_conclusions(contents->conclusions, output);
         else if (is_field(field, "{{data}}"))
-            DT_TRY(write_data(report, output, err));
+            DT_TRY(write_data(contents, output, err));
         else
-            dt_output_text(output,
-                           (const char *)(is_field(field, "{{style}}") ? page_style : page_script));
+            dt_output_text(output, (const char *)(is_field(field, "{{style}}") ? page_style
+                                                                               : contents->script));
     }
     dt_output_text(output, rest);
     return DT_OK;
+}
+
+static void write_figures(const void *report, dt_writer *writer)
+{
+    dt_report_write_summary(report, writer);
+    page_write_tracks(report, writer);
+}
+
+dt_status page_write_html(const void *result, size_t which, dt_output *output, dt_error *err)
+{
+    (void)which;
+    const dt_report *report = result;
+    const page_contents contents = {"report",    dt_report_title(report), &report->conclusions,
+                                    page_script, write_figures,           report};
+    return page_write(&contents, output, err);
 }

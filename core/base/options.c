@@ -290,6 +290,9 @@ static const struct {
     {"no-weight", check_switch},
     {"no-reduce", check_switch},
     {"forward-first", check_switch},
+    /* Of dt_explain(). */
+    {"what-if", NULL},
+    {"against", NULL},
     /* Of dt_predict(). */
     {"table", check_output},
     {"job", check_output},

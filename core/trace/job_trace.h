@@ -17,6 +17,7 @@ typedef enum {
     DT_LAUNCH_UNSEEN = 1,    /* its call was not recorded, and lies no later than `call_ns` */
     DT_LAUNCH_MAY_BLOCK = 2, /* a copy whose call may wait for it, as from pageable memory */
     DT_LAUNCH_OF_GRAPH = 4,
+    DT_LAUNCH_HELD = 8, /* by a full queue, as scheduler/replay/ finds out */
 } dt_launch_trait;
 
 /* A kernel, a copy or a fill. Without a GPU: an operator, or a collective on one of gloo's threads.

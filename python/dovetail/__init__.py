@@ -6,6 +6,7 @@ This package imports without PyTorch; whatever needs PyTorch is in `dovetail.tor
 from ._costs import Costs, Estimator, estimate
 from ._database import Database, Rows, devices
 from ._errors import Error, FileError, InfeasibleError, InputError, OutOfMemoryError
+from ._explain import Explanation, explain
 from ._graph import Graph
 from ._pipeline import PipelinePlan, pipeline
 from ._plan import Plan, check, schedule
@@ -19,6 +20,7 @@ __all__ = [
     "Database",
     "Error",
     "Estimator",
+    "Explanation",
     "FileError",
     "Graph",
     "InfeasibleError",
@@ -32,6 +34,7 @@ __all__ = [
     "check",
     "devices",
     "estimate",
+    "explain",
     "multiplex",
     "pipeline",
     "plan",

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-typedef enum { IDLE, AWAITING_HOST, STALLED, COMPUTING, IN_LATENCY, ON_WIRE } phase;
+typedef enum { IDLE, AWAITING_HOST, STALLED, COMPUTING, FOLLOWING, IN_LATENCY, ON_WIRE } phase;
 
 /* A stream of one rank. It is IDLE also while its transfer waits for other ranks. */
 typedef struct {
@@ -148,15 +148,47 @@ static void start_transfer(dt_timer *timer, uint32_t s)
     count_running(timer, rank, 1);
 }
 
-/* The stream's first transfer is ready. It starts if all its other members are ready too. */
+static uint32_t instance_of(const dt_program *program, uint32_t t)
+{
+    return program->instance_of ? program->instance_of[t] : DT_NONE;
+}
+
+/* Holds back the stream's first transfer if the one that it follows does not yet allow it. */
+static bool must_follow(dt_timer *timer, uint32_t s)
+{
+    stream_state *stream = &timer->streams[s];
+    const dt_program *program = timer->ranks[stream->rank].program;
+    const uint32_t before = program->follows[stream->first];
+    if (before == DT_NONE)
+        return false;
+    const int64_t end_ns = program->events[before].end_ns;
+    const int64_t ready_ns = end_ns == DT_NEVER ? DT_NEVER : end_ns + program->follow_ns;
+    if (ready_ns <= timer->now_ns)
+        return false;
+    stream->phase = FOLLOWING;
+    set_due(timer, s, ready_ns);
+    return true;
+}
+
+static void release_followers(dt_timer *timer, const rank_state *rank, uint32_t t)
+{
+    const dt_program *program = rank->program;
+    for (uint32_t s = rank->compute + 1; s < rank->compute + program->stream_count; s++)
+        if (timer->streams[s].phase == FOLLOWING && program->follows[timer->streams[s].first] == t)
+            set_due(timer, s, timer->now_ns + program->follow_ns);
+}
+
+/* The stream has reached its first transfer. That starts once all its members are ready. */
 static void arrive(dt_timer *timer, uint32_t s)
 {
     stream_state *stream = &timer->streams[s];
     const dt_program *program = timer->ranks[stream->rank].program;
+    if (program->follows && must_follow(timer, s))
+        return;
     program->events[stream->first].start_ns = timer->now_ns;
     stream->next_member = DT_NONE;
-    if (program->instance_of) {
-        uint32_t m = program->instance_of[stream->first];
+    const uint32_t m = instance_of(program, stream->first);
+    if (m != DT_NONE) {
         instance_state *instance = &timer->instances[m];
         stream->next_member = instance->arrived_count ? instance->last_member : DT_NONE;
         instance->last_member = s;
@@ -177,6 +209,8 @@ static void end_transfer(dt_timer *timer, uint32_t s)
     if (timer->streams[rank->compute].phase == STALLED &&
         program->items[program->order[rank->position]].awaits == t)
         set_due(timer, rank->compute, timer->now_ns);
+    if (program->follows)
+        release_followers(timer, rank, t);
     if (timer->is_open)
         dt_timer_wake(timer, stream->rank);
     stream->first = t == stream->last ? DT_NONE : rank->next_in_queue[t];
@@ -188,6 +222,12 @@ static void advance_transfer(dt_timer *timer, uint32_t s)
 {
     stream_state *stream = &timer->streams[s];
     rank_state *rank = &timer->ranks[stream->rank];
+    if (stream->phase == FOLLOWING) {
+        stream->phase = IDLE;
+        set_due(timer, s, DT_NEVER);
+        arrive(timer, s);
+        return;
+    }
     if (stream->phase == IN_LATENCY && stream->left_ns > 0) {
         stream->phase = ON_WIRE;
         share_link(timer, rank, s, 1);
@@ -199,8 +239,8 @@ static void advance_transfer(dt_timer *timer, uint32_t s)
     if (was_on_wire)
         share_link(timer, rank, s, -1);
     count_running(timer, rank, -1);
-    if (rank->program->instance_of) {
-        uint32_t m = rank->program->instance_of[stream->first];
+    const uint32_t m = instance_of(rank->program, stream->first);
+    if (m != DT_NONE) {
         if (++timer->instances[m].finished_count < timer->member_counts[m])
             return;
         s = timer->instances[m].last_member;

@@ -1,8 +1,9 @@
 /* The simulator's clock: runs the orders of one or more ranks, event by event.
  *
- * A transfer is ready once compute has issued it and its stream is idle. It starts when it is ready
- * on all its members, and ends when it has run on all of them. On each, it first spends its
- * latency, then its wire time, which is shared evenly with the other transfers on that link.
+ * A transfer is ready once compute has issued it, its stream is idle, and any transfer that it
+ * follows has ended. It starts when it is ready on all its members, and ends when it has run on all
+ * of them. On each, it first spends its latency, then its wire time, which is shared evenly with
+ * the other transfers on that link.
  * Compute is slowed while any transfer of its rank runs. Rounding never makes anything faster.
  * The host may be modelled too. It then launches the tasks in order, as far ahead as it can. */
 #ifndef DT_SCHEDULER_SIM_TIMING_H
@@ -39,9 +40,13 @@ typedef struct {
     const int64_t *wire_ns;         /* by task; NULL if no link is shared */
     const dt_link *links;           /* by stream */
     int64_t slowdown_millionths;    /* 0 for none */
-    const uint32_t *instance_of;    /* by task, for transfers; NULL for a rank on its own */
+    const uint32_t *instance_of;    /* by task, or DT_NONE; NULL for a rank on its own */
     dt_event *events;               /* by task: gets the times */
     const dt_host_launch *launches; /* by task; NULL for a host that is never late */
+    /* By task: a transfer that was issued before it on another stream, or DT_NONE. It is ready only
+     * `follow_ns` after that has ended. NULL if none follows another. */
+    const uint32_t *follows;
+    int64_t follow_ns;
 } dt_program;
 
 typedef struct dt_timer dt_timer;

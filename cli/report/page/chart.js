@@ -2,7 +2,8 @@
 //
 // A row has a `height`, perhaps a `gap` below it, and is one of:
 //   { heading, aside }
-//   { label, track, caption(item, room), describe(k) }
+//   { label, track, caption(item, room), describe(k) }, which a search dims throughout if
+//     its `isSearched` is false
 //   { label, paint(painter, row), describeAt(time) }
 
 const AXIS_HEIGHT = 24;
@@ -10,6 +11,17 @@ const ROW_GAP = 4;
 const LEAST_SPAN_NS = 20;
 const CHART_KEYS = "← → pan, + − zoom, 0 fits, N and P step along a row, ↑ ↓ change row, " +
   "Enter zooms to the selection";
+
+const CHARACTER_PIXELS = 6.4;
+
+function shortened(text, room) {
+  const length = Math.floor(room / CHARACTER_PIXELS);
+  if (text.length <= length) return text;
+  return length >= 6 ? `${text.slice(0, length - 1)}…` : "";
+}
+
+const spanOf = (track, k) =>
+  `${formatNs(track.end[k] - track.start[k])}, from ${formatNs(track.start[k])}`;
 
 class Chart {
   constructor(label, onSelect = () => {}) {

@@ -32,7 +32,8 @@ class Page {
     this.choice.parentElement.hidden = data.lanes.length === 1;
     document.getElementById("overview").append(el("div", overview(data)));
     this.takeClass(data.main_lane);
-    for (const section of SECTIONS) this.addSection(section);
+    for (const [id, name, heading, contentOf, followsChoice] of SECTIONS)
+      addSection(id, name, this.heading(heading, followsChoice), contentOf(this));
     this.drawCharts();
     document.querySelector("nav").hidden = false;
     document.querySelector("footer").append(`Made by dovetail ${data.dovetail}. Times are simulated `,
@@ -42,14 +43,6 @@ class Page {
   heading(text, followsChoice) {
     return el("h2", text,
       followsChoice && this.data.lanes.length > 1 && [" ", el("small", ranksName(this.rankClass))]);
-  }
-
-  addSection([id, name, heading, contentOf, followsChoice]) {
-    const content = contentOf(this);
-    if (!content) return;
-    document.querySelector("main").append(
-      withAttributes(el("section", this.heading(heading, followsChoice), content), { id }));
-    document.getElementById("links").append(withAttributes(el("a", name), { href: `#${id}` }));
   }
 
   // A chart needs its place on the page to know its width.
@@ -92,35 +85,3 @@ class Page {
     this.timeline.chart.zoomTo(row.track.start[k], row.track.end[k], 0.1);
   }
 }
-
-function offerThemes() {
-  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-  const settings = document.documentElement.dataset;
-  const announce = () => dispatchEvent(new Event("themechange"));
-  prefersDark.addEventListener("change", announce);
-  document.getElementById("theme").onclick = () => {
-    const isDark = settings.theme ? settings.theme === "dark" : prefersDark.matches;
-    settings.theme = isDark ? "light" : "dark";
-    announce();
-  };
-}
-
-function offerSearchKey(input) {
-  addEventListener("keydown", event => {
-    if (event.key !== "/" || event.target === input || event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    input.focus();
-  });
-}
-
-// Resolves to the Page, which the tests and the benchmark use.
-const ready = readData().then(data => {
-  const page = new Page(data);
-  offerThemes();
-  offerSearchKey(page.timeline.input);
-  document.getElementById(location.hash.slice(1))?.scrollIntoView();
-  return page;
-});
-ready.catch(error => document.querySelector("main").append(
-  el("p.bad", "The charts and tables could not be shown. ",
-    `The file may be damaged, or the browser too old (${error}).`)));

@@ -118,7 +118,8 @@ class Painter {
 
   slices(rows, matches) {
     const context = this.context;
-    const wide = rows.map((row, line) => this.blend(row.track, line, matches));
+    const matchesOf = row => (matches && row.isSearched === false ? [] : matches);
+    const wide = rows.map((row, line) => this.blend(row.track, line, matchesOf(row)));
     this.stripContext.putImageData(this.pixels, 0, 0);
     this.setFont(11);
     rows.forEach((row, line) => {
@@ -127,7 +128,7 @@ class Painter {
       for (const k of wide[line]) {
         const x = this.x(track.start[k]);
         const width = this.x(track.end[k]) - x;
-        const isDimmed = matches && !matches[track.item[k]];
+        const isDimmed = matches && !matchesOf(row)[track.item[k]];
         const touchesNext = (track.start[k + 1] - track.end[k]) * this.scale < 1 &&
           track.tone[k + 1] === track.tone[k];
         context.globalAlpha = isDimmed ? DIMMED : 1;

@@ -1,18 +1,7 @@
 // One rank class's timelines, with search and details.
 
-const CHARACTER_PIXELS = 6.4;
-
-function shortened(text, room) {
-  const length = Math.floor(room / CHARACTER_PIXELS);
-  if (text.length <= length) return text;
-  return length >= 6 ? `${text.slice(0, length - 1)}…` : "";
-}
-
 // PyTorch numbers its groups, and a bare number would say nothing.
 const streamLabel = name => (/^\d+$/.test(name) ? `group ${name}` : name);
-
-const spanOf = (track, k) =>
-  `${formatNs(track.end[k] - track.start[k])}, from ${formatNs(track.start[k])}`;
 
 class Timeline {
   constructor(data) {

@@ -2,7 +2,7 @@
 
 // In the order of page_tone, in cli/report/page.h. Each is a colour of page.css.
 const TONES = ["matmul", "attention", "compute", "collective", "stall", "peers",
-  "forward", "backward", "weights", "once"];
+  "forward", "backward", "weights", "once", "idle", "ink"];
 
 async function readData() {
   const text = atob(document.getElementById("data").textContent);

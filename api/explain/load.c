@@ -1,0 +1,238 @@
+/* Reads the traces of one run, a file at a time, and gives each of its devices a rank. */
+#include "api/explain/explain.h"
+#include "api/import/walk.h"
+#include "core/base/sort_in_place.h"
+#include "core/base/statistics.h"
+#include "profiles/import/import.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+enum { MAX_WARNINGS = 5 };
+
+/* All ranks' files tend to earn the same warnings. */
+typedef struct {
+    char text[200];
+    const char *path, *last_path;
+    size_t other_files;
+} warning;
+
+typedef struct {
+    dt_explained_run *run;
+    const char *path; /* of the file at hand */
+    warning warnings[MAX_WARNINGS];
+    size_t warning_count, unlisted_count;
+} loader;
+
+static void warn(void *context, const char *text)
+{
+    loader *l = context;
+    for (warning *it = l->warnings; it < l->warnings + l->warning_count; it++) {
+        if (strncmp(it->text, text, sizeof it->text - 1) == 0) {
+            it->other_files += it->last_path != l->path;
+            it->last_path = l->path;
+            return;
+        }
+    }
+    l->unlisted_count += l->warning_count == MAX_WARNINGS;
+    if (l->warning_count == MAX_WARNINGS)
+        return;
+    warning *added = &l->warnings[l->warning_count++];
+    *added = (warning){.path = l->path, .last_path = l->path};
+    (void)snprintf(added->text, sizeof added->text, "%s", text);
+}
+
+static void note_warnings(const loader *l, const char *prefix, dt_notes *notes)
+{
+    for (const warning *it = l->warnings; it < l->warnings + l->warning_count; it++) {
+        char others[48] = "";
+        if (it->other_files)
+            (void)snprintf(others, sizeof others, " and %zu more", it->other_files);
+        const size_t length = strlen(it->path), shown = 140;
+        dt_notes_add(notes, "%s%s%s%s: %s.", prefix, length > shown ? "..." : "",
+                     it->path + (length > shown ? length - shown : 0), others, it->text);
+    }
+    if (l->unlisted_count)
+        dt_notes_add(notes, "%s%zu more warnings about the files are not shown.", prefix,
+                     l->unlisted_count);
+}
+
+/* A rank may touch other devices than its own, which is the file's first. */
+static void drop_side_devices(loader *l, size_t first)
+{
+    dt_job_trace *trace = &l->run->job.trace;
+    size_t kept = first + 1;
+    for (size_t r = kept; r < trace->ranks.count; r++) {
+        dt_rank_trace *it = &trace->ranks.items[r];
+        if (it->rank < 0 || it->rank != trace->ranks.items[first].rank) {
+            trace->ranks.items[kept++] = *it;
+            continue;
+        }
+        warn(l, "the rank uses several devices, and only the one with the most kernels is shown");
+        dt_rank_trace_free(it);
+    }
+    trace->ranks.count = kept;
+}
+
+static dt_status read_file(loader *l, const dt_found_file *file, dt_error *err)
+{
+    if (file->folder_errno)
+        return DT_SYSTEM_FAILURE(err, file->folder_errno, "cannot list the folder");
+    dt_job_trace *trace = &l->run->job.trace;
+    const size_t first = trace->ranks.count;
+    const dt_import_request request = {
+        .path = file->path, .warn = warn, .context = l, .job = trace};
+    dt_profile profile;
+    const dt_status status = dt_profile_read(&request, &profile, err);
+    const dt_profile_kind kind = profile.kind;
+    const bool is_merged = false; /* SHIM */
+    dt_profile_free(&profile);
+    const bool is_trace =
+        kind == DT_PROFILE_KINETO || kind == DT_PROFILE_NSIGHT || kind == DT_PROFILE_CUPTI;
+    if (is_trace || kind == DT_PROFILE_UNREADABLE || status == DT_ERR_NOMEM)
+        DT_TRY(status);
+    if (is_merged)
+        return DT_BAD_INPUT(err,
+                            "this joins the traces of several processes, whose launches cannot "
+                            "be told apart; give each rank's own file");
+    if (trace->ranks.count > first)
+        drop_side_devices(l, first);
+    else if (!file->is_named)
+        warn(l, is_trace ? "skipped, as it holds neither kernels nor operators"
+                         : "skipped, as it is no trace");
+    else if (is_trace)
+        return DT_BAD_INPUT(err, "the trace holds neither kernels nor operators");
+    else
+        return DT_BAD_INPUT(err, "this is no trace of the PyTorch profiler, export of Nsight "
+                                 "Systems or recording of 'dovetail profile'");
+    return DT_OK;
+}
+
+static dt_status read_files(loader *l, const dt_file_list *list, const dt_files *outputs,
+                            dt_error *err)
+{
+    for (size_t k = 0; k < list->files.count; k++) {
+        const dt_found_file *file = &list->files.items[k];
+        const size_t rank_count = l->run->job.trace.ranks.count;
+        const dt_paths input = {&file->path, 1};
+        l->path = file->path;
+        if (file->is_named)
+            DT_TRY(dt_files_check(outputs, input, dt_options_or_defaults(NULL), err));
+        const dt_status status = read_file(l, file, err);
+        if (status != DT_OK) {
+            dt_error_prefix(err, "%s", file->path);
+            return status;
+        }
+        /* An earlier page may lie in the folder, and is the one file there that may be replaced. */
+        if (l->run->job.trace.ranks.count > rank_count)
+            DT_TRY(dt_files_check(outputs, input, dt_options_or_defaults(NULL), err));
+    }
+    return DT_OK;
+}
+
+static bool rank_comes_before(const void *left, const void *right)
+{
+    const dt_rank_trace *a = left, *b = right;
+    return a->rank != b->rank ? a->rank < b->rank : a->path < b->path;
+}
+
+static dt_status number_ranks(dt_explained_run *run, const char *prefix, dt_notes *notes,
+                              dt_error *err)
+{
+    dt_job_trace *trace = &run->job.trace;
+    dt_rank_trace *ranks = trace->ranks.items;
+    int64_t last = -1;
+    for (size_t r = 0; r < trace->ranks.count; r++)
+        last = dt_max(last, ranks[r].rank);
+    const int64_t last_stated = last;
+    for (size_t r = 0; r < trace->ranks.count; r++)
+        ranks[r].rank = ranks[r].rank < 0 ? ++last : ranks[r].rank;
+    if (last > last_stated && trace->ranks.count > 1)
+        dt_notes_add(notes,
+                     "%sDevices whose traces state no rank are taken for ranks %" PRId64
+                     " and up of one job, in the order of their files.",
+                     prefix, last_stated + 1);
+    dt_sort_in_place(ranks, trace->ranks.count, sizeof *ranks, rank_comes_before);
+    run->world_size = ranks[0].world_size;
+    for (const dt_rank_trace *it = ranks + 1; it < ranks + trace->ranks.count; it++) {
+        const char *path = dt_job_trace_spell(trace, it->path);
+        const char *other = dt_job_trace_spell(trace, it[-1].path);
+        if (it->rank == it[-1].rank)
+            return DT_BAD_INPUT(err,
+                                "%s and %s are both of rank %" PRId64 "; give one trace for each "
+                                "rank, or compare two runs with --against",
+                                other, path, it->rank);
+        if (it->world_size > 0 && run->world_size > 0 && it->world_size != run->world_size)
+            return DT_BAD_INPUT(err,
+                                "%s is of a job of %" PRId64 " ranks, but %s of one of %" PRId64
+                                "; compare two runs with --against",
+                                other, run->world_size, path, it->world_size);
+        run->world_size = dt_max(run->world_size, it->world_size);
+    }
+    return DT_OK;
+}
+
+static dt_status take_figures(dt_explained_run *run, dt_error *err)
+{
+    dt_recorded_job *job = &run->job;
+    int64_t *steps_ns = DT_NEW(&job->arena, int64_t, job->counted_steps);
+    if (!steps_ns)
+        return DT_NO_MEMORY(err);
+    size_t count = 0;
+    for (const dt_recorded_rank *it = job->ranks; it < job->ranks + job->rank_count; it++) {
+        run->step_count += it->step_count;
+        for (uint32_t k = 0; k < it->step_count; k++)
+            if (it->steps[k].is_counted)
+                steps_ns[count++] = it->steps[k].end_ns - it->steps[k].start_ns;
+    }
+    run->median_ns = dt_median(steps_ns, count);
+    run->mean = dt_mean_step(job->ranks, job->rank_count);
+    return DT_OK;
+}
+
+static void note_limits(const dt_explained_run *run, const char *prefix, dt_notes *notes)
+{
+    const dt_recorded_job *job = &run->job;
+    bool lacks_marks = false, is_on_host = false;
+    for (uint32_t r = 0; r < job->rank_count; r++) {
+        lacks_marks |= job->ranks[r].steps[0].number < 0;
+        is_on_host |= job->ranks[r].trace->is_on_host;
+    }
+    if (lacks_marks)
+        dt_notes_add(notes,
+                     "%sThere are no step marks, so the whole recording counts as one step. Call "
+                     "the profiler's step(), or name NVTX ranges 'step 1', 'step 2' and so on.",
+                     prefix);
+    if (is_on_host)
+        dt_notes_add(notes,
+                     "%sNo work on a GPU was recorded, so operators on the CPU count as compute, "
+                     "and the time between them as the host's.",
+                     prefix);
+    if (job->has_backlog)
+        dt_notes_add(
+            notes, "%sThe first step also holds work from before its mark, so means leave it out.",
+            prefix);
+    if (job->counted_steps + (job->has_backlog ? job->rank_count : 0) < run->step_count)
+        dt_notes_add(notes, "%sMeans leave out the steps in which nothing was launched.", prefix);
+}
+
+dt_status dt_explain_load(dt_paths paths, const dt_files *files, const char *prefix,
+                          dt_explained_run *out, dt_notes *notes, dt_error *err)
+{
+    if (paths.count == 0)
+        return DT_BAD_INPUT(err, "expected a trace, or a folder of them");
+    loader l = {.run = out};
+    dt_file_list list = {0};
+    dt_status status = dt_list_files(paths.items, paths.count, &list, err);
+    if (status == DT_OK)
+        status = read_files(&l, &list, files, err);
+    note_warnings(&l, prefix, notes);
+    dt_file_list_free(&list);
+    DT_TRY(status);
+    if (out->job.trace.ranks.count == 0)
+        return DT_BAD_INPUT(err, "%s holds no trace with kernels or operators", paths.items[0]);
+    DT_TRY(number_ranks(out, prefix, notes, err));
+    DT_TRY(dt_recorded_job_study(&out->job, err));
+    note_limits(out, prefix, notes);
+    return take_figures(out, err);
+}
