@@ -39,13 +39,13 @@ static void compare_parts(dt_explanation *it)
     for (uint32_t part = 0; part < DT_PART_COUNT; part++)
         if (part != DT_PART_WAITING || !joins_waiting)
             dt_heap_push(&order, sign * (sides[0].parts_ns[part] - sides[1].parts_ns[part]), part);
-    it->top_part = (dt_step_part)order.items[0].task;
+    it->top_part = (dt_time_part)order.items[0].task;
     it->top_part_change_ns = -sign * order.items[0].key;
     dt_rows *rows = &it->tables[DT_TABLE_CHANGES];
     dt_rows_columns(rows, "part before_us after_us change_us");
     while (order.count > 0) {
         const uint32_t part = dt_heap_pop(&order).task;
-        add_row(rows, dt_step_part_names[part].label, sides[0].parts_ns[part],
+        add_row(rows, dt_time_part_names[part].label, sides[0].parts_ns[part],
                 sides[1].parts_ns[part]);
     }
 }

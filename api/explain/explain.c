@@ -58,9 +58,9 @@ static void write_run(const dt_explained_run *run, dt_writer *writer)
     dt_write_object(writer, "parts");
     for (int part = 0; part < DT_PART_COUNT; part++) {
         if (part == DT_PART_WAITING && run->mean.is_wait_unknown)
-            dt_write_string(writer, dt_step_part_names[part].key, NULL);
+            dt_write_string(writer, dt_time_part_names[part].key, NULL);
         else
-            dt_write_us(writer, dt_step_part_names[part].key, run->mean.parts_ns[part]);
+            dt_write_us(writer, dt_time_part_names[part].key, run->mean.parts_ns[part]);
     }
     dt_write_object_end(writer);
 }

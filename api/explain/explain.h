@@ -76,7 +76,7 @@ typedef struct {
     const char *limit; /* a word for what limits the job */
 
     /* What changed most, in the direction of the whole step. */
-    dt_step_part top_part;
+    dt_time_part top_part;
     int64_t top_part_change_ns;
     const char *top_change; /* an operator, or NULL */
 
@@ -93,8 +93,8 @@ dt_status dt_explanation_make(dt_paths paths, const dt_options *options, const d
 void dt_explanation_free(dt_explanation *explanation);
 void dt_explanation_write(const void *explanation, dt_writer *writer);
 
-/* By dt_step_part. A key is a member of the JSON's steps. */
-extern const dt_figure_name dt_step_part_names[DT_PART_COUNT];
+/* By dt_time_part. A key is a member of the JSON's steps. */
+extern const dt_figure_name dt_time_part_names[DT_PART_COUNT];
 
 dt_step_breakdown dt_breakdown_of(const dt_recorded_step *step);
 /* Over the counted steps of `count` ranks. */

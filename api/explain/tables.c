@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 #define dt_rows_unknown(r) dt_rows_text(r, NULL) /* SHIM */
-const dt_figure_name dt_step_part_names[DT_PART_COUNT] = {
+const dt_figure_name dt_time_part_names[DT_PART_COUNT] = {
     [DT_PART_COMPUTE] = {"compute_us", "compute"},
     [DT_PART_TRANSFER] = {"transfer_us", "exposed communication"},
     [DT_PART_WAITING] = {"waiting_us", "waiting for a later rank"},
@@ -60,7 +60,7 @@ static void list_steps(dt_explanation *it)
     dt_rows *rows = &it->tables[DT_TABLE_STEPS];
     dt_rows_columns(rows, "rank step step_us exposed_communication_us");
     for (int part = 0; part < DT_PART_COUNT; part++)
-        dt_rows_columns(rows, dt_step_part_names[part].key);
+        dt_rows_columns(rows, dt_time_part_names[part].key);
     dt_rows_columns(rows, "replayed_us in_means");
     const int64_t *replayed_ns = it->replayed_ns[DT_ASSUME_LIKELY];
     size_t count = 0;

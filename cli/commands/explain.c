@@ -54,7 +54,7 @@ static void print_parts(const dt_explained_run *run)
            dt_plural(run->job.rank_count));
     for (int part = 0; part < DT_PART_COUNT; part++) {
         const int64_t time_ns = run->mean.parts_ns[part];
-        printf("%-30s", dt_step_part_names[part].label);
+        printf("%-30s", dt_time_part_names[part].label);
         if (part == DT_PART_WAITING && run->mean.is_wait_unknown)
             printf("%12s\n", "unknown");
         else

@@ -131,8 +131,8 @@ static void write_figures(const void *result, dt_writer *writer)
     dt_write_array(writer, "part_names");
     for (int part = 0; part < DT_PART_COUNT; part++) {
         dt_write_object(writer, NULL);
-        dt_write_string(writer, "key", dt_step_part_names[part].key);
-        dt_write_string(writer, "label", dt_step_part_names[part].label);
+        dt_write_string(writer, "key", dt_time_part_names[part].key);
+        dt_write_string(writer, "label", dt_time_part_names[part].label);
         dt_write_integer(writer, "tone", part_tones[part]);
         dt_write_object_end(writer);
     }

@@ -23,7 +23,7 @@ typedef struct {
 } interval;
 
 /* When a piece of work counts as `part`. It may be empty. */
-static interval interval_of(const dt_recorded_rank *rank, uint32_t i, dt_step_part part)
+static interval interval_of(const dt_recorded_rank *rank, uint32_t i, dt_time_part part)
 {
     const dt_traced_work *it = &rank->trace->work.items[i];
     if (it->kind != DT_TRACED_COLLECTIVE)
@@ -44,7 +44,7 @@ static void list_work(sweep *s, dt_arena *scratch)
     for (int part = 0; part < BUSY_PARTS && !scratch->failed; part++) {
         uint32_t count = 0;
         for (uint32_t i = 0; i < trace->work.count; i++) {
-            const interval when = interval_of(s->rank, i, (dt_step_part)part);
+            const interval when = interval_of(s->rank, i, (dt_time_part)part);
             if (when.end_ns > when.start_ns)
                 items[count++] = (dt_ranked){when.start_ns, i};
         }
@@ -55,7 +55,7 @@ static void list_work(sweep *s, dt_arena *scratch)
 }
 
 /* Moves on to `until_ns`, and gives the time to `part` in each step that it crosses. */
-static void pass(sweep *s, int64_t until_ns, dt_step_part part, uint32_t work)
+static void pass(sweep *s, int64_t until_ns, dt_time_part part, uint32_t work)
 {
     while (s->now_ns < until_ns && s->step < s->rank->step_count) {
         const int64_t step_end_ns = s->rank->steps[s->step].end_ns;
@@ -81,7 +81,7 @@ static interval next_loading(sweep *s)
 
 /* A synchronisation lets the device run dry. The pause that follows is its doing, for as long as
  * it had kept the host waiting. */
-static void pass_without_launch(sweep *s, int64_t until_ns, dt_step_part otherwise)
+static void pass_without_launch(sweep *s, int64_t until_ns, dt_time_part otherwise)
 {
     const dt_host_wait *waits = s->rank->waits.items;
     for (; s->wait < s->rank->waits.count && waits[s->wait].start_ns < until_ns; s->wait++)
@@ -122,7 +122,7 @@ static void pass_next(sweep *s)
 {
     int64_t until_ns = s->rank->steps[s->rank->step_count - 1].end_ns;
     for (int k = 0; k < BUSY_PARTS; k++) {
-        const dt_step_part part = (dt_step_part)k;
+        const dt_time_part part = (dt_time_part)k;
         while (s->next[k] < s->end[k] &&
                interval_of(s->rank, s->next[k]->task, part).end_ns <= s->now_ns)
             s->next[k]++;

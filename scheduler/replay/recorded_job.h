@@ -28,7 +28,7 @@ typedef enum {
     DT_PART_HOST,
     DT_PART_UNKNOWN,
     DT_PART_COUNT
-} dt_step_part;
+} dt_time_part;
 
 /* A step ends when its mark on the host has, and all work that was launched before then. */
 typedef struct {
@@ -112,7 +112,7 @@ bool dt_infer_dependencies(dt_recorded_rank *rank, const dt_job_trace *job, dt_a
 typedef struct {
     int64_t start_ns, end_ns;
     uint32_t step, work;
-    dt_step_part part;
+    dt_time_part part;
 } dt_step_slice;
 
 typedef void dt_slice_visitor(void *context, const dt_step_slice *slice);
