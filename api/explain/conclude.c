@@ -151,10 +151,12 @@ static cause state_limit(dt_explanation *it)
                  it->after.job.rank_count ? " before the change" : "",
                  is_python ? "no operator runs" : causes[limit].symptom,
                  dt_percent(times_ns[limit], step_ns), dt_label_time(step_ns).text);
-    char gain[120] = "";
+    const bool meets_host = limit == COMPUTE && gain_ns(it, DT_TRY_COMPUTE) < times_ns[COMPUTE] / 4;
+    char gain[160] = "";
     if (has_figures(it, causes[limit].proof))
-        (void)snprintf(gain, sizeof gain, "%s would shorten the step by %s. ",
-                       causes[limit].premise, label_gain(it, causes[limit].proof).text);
+        (void)snprintf(gain, sizeof gain, "%s would shorten the step by %s%s. ",
+                       causes[limit].premise, label_gain(it, causes[limit].proof).text,
+                       meets_host ? ", as the host or the link would then limit it" : "");
     dt_notes_add(&it->conclusions, "%s%s%s", gain, causes[limit].advice,
                  limit == COMMUNICATION && is_fsdp(it)
                      ? " For FSDP2, dovetail.torch.tune_fsdp() chooses the prefetching."

@@ -6,7 +6,7 @@
 #include "core/base/statistics.h"
 #include "estimator/estimator.h"
 
-enum { MAX_SLOW_KERNELS = 10 };
+enum { MAX_SLOW_KERNELS = 10, LEAST_SHARE = 2000 /* of a step, for a loss to be listed */ };
 /* The model misses single kernels, and the ratio of two devices, by about this share. */
 #define MODEL_ERROR 0.2
 
@@ -100,7 +100,8 @@ static void add_slow_row(dt_explanation *it, uint32_t op, operator_total sum, do
         dt_rows_time(rows, dt_nearest(sum.time_ns / calls));
         dt_rows_time(rows, dt_nearest(modelled_ns));
         dt_rows_long_text(rows, dt_invocation_label(&call).text);
-        dt_rows_long_text(rows, dt_job_trace_spell(trace, trace->kernels.items[sum.longest].name));
+        const char *kernel = dt_job_trace_spell(trace, trace->kernels.items[sum.longest].name);
+        dt_rows_long_text(rows, dt_function_of(kernel).text);
     }
     it->arena.failed |= scratch.failed;
     dt_arena_free(&scratch);
@@ -135,7 +136,8 @@ static void list_slow_kernels(dt_explanation *it, const dt_device *device)
     }
     for (int k = 0; k < MAX_SLOW_KERNELS && slowest.count > 0; k++) {
         const dt_ranked next = dt_heap_pop(&slowest);
-        add_slow_row(it, next.task, sums[next.task], modelled_ns[next.task], -next.key);
+        if (-next.key >= it->run.mean.step_ns / LEAST_SHARE)
+            add_slow_row(it, next.task, sums[next.task], modelled_ns[next.task], -next.key);
     }
     if (judged_ns < 0.9 * all_ns)
         dt_notes_add(&it->notes,
@@ -155,14 +157,16 @@ dt_status dt_explain_slow_kernels(dt_explanation *it, const dt_options *options,
     it->lacks_shapes = true;
     for (size_t k = 0; k < trace->operators.count; k++)
         it->lacks_shapes &= trace->operators.items[k].shapes == DT_NONE;
+    if (trace->ranks.items[0].is_on_host && !is_known)
+        return DT_OK;
     if (it->lacks_shapes)
         dt_notes_add(&it->notes,
                      "The trace has no shapes, so slow kernels cannot be found. Profile "
                      "with record_shapes=True.");
-    else if (!is_known && !trace->ranks.items[0].is_on_host)
+    else if (!is_known)
         dt_notes_add(&it->notes, "The traces do not name one device that dovetail knows, so slow "
                                  "kernels cannot be found. Name it with --device.");
-    else if (is_known)
+    else
         list_slow_kernels(it, &device);
     return DT_OK;
 }

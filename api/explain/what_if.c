@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <strings.h>
 
-enum { MOST_UNEXPLAINED_PERCENT = 10, MOST_FACTOR = 1000 * 1000, LEAST_PER_MILLE = 1 };
+enum { MOST_UNEXPLAINED_PERCENT = 10, MOST_FACTOR = 1000 * 1000 };
 
 typedef struct {
     char name[sizeof((dt_replayed_change *)0)->name], device[sizeof((dt_replayed_change *)0)->name];
@@ -29,7 +29,7 @@ static dt_status parse_speed(const char *key, const char *value, double *factor,
     const bool is_ratio = unit && strcasecmp(unit, "x") == 0;
     if (unit && !*unit && speed == 0)
         *factor = 0;
-    else if (is_ratio && speed >= LEAST_PER_MILLE / 1000.0 && speed <= MOST_FACTOR)
+    else if (is_ratio && speed >= 0.001 && speed <= MOST_FACTOR)
         *factor /= speed;
     else
         return DT_BAD_INPUT(err,
@@ -121,33 +121,31 @@ static double mean_of(const dt_recorded_job *job, const int64_t *steps_ns, uint3
     return sum_ns / count;
 }
 
-static void explain_refusal(dt_explanation *it)
+static void judge_replay(dt_explanation *it)
 {
     const dt_recorded_job *job = &it->run.job;
-    unsigned any_traits = 0, all_traits = ~0U;
-    for (uint32_t r = 0; r < job->rank_count; r++) {
-        for (size_t i = 0; i < job->ranks[r].trace->work.count; i++) {
-            any_traits |= job->ranks[r].trace->work.items[i].traits;
-            all_traits &= job->ranks[r].trace->work.items[i].traits;
-        }
+    bool sees_launches = true, has_graphs = false;
+    for (const dt_recorded_rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
+        sees_launches &= rank->sees_launches;
+        for (size_t i = 0; i < rank->trace->work.count; i++)
+            has_graphs |= rank->trace->work.items[i].traits & DT_LAUNCH_OF_GRAPH;
     }
     const int64_t unknown_ns = it->run.mean.parts_ns[DT_PART_UNKNOWN];
     const double percent = dt_percent(it->unexplained_ns, it->run.mean.step_ns);
-    if (all_traits & DT_LAUNCH_UNSEEN)
-        (void)snprintf(it->refusal, sizeof it->refusal,
-                       "the trace has no launches, so nothing says why the GPU idles for %.0f%% of "
-                       "a step; record the CPU's activity too",
-                       dt_percent(unknown_ns, it->run.mean.step_ns));
-    else if (2 * unknown_ns > it->unexplained_ns)
+    if (!sees_launches)
+        (void)snprintf(
+            it->refusal, sizeof it->refusal,
+            "the trace has no launches, so nothing says why its kernels start when they do");
+    else if (percent > MOST_UNEXPLAINED_PERCENT && 2 * unknown_ns > it->unexplained_ns)
         (void)snprintf(it->refusal, sizeof it->refusal,
                        "for %.0f%% of a step the GPU has work to do, yet the trace shows nothing "
                        "running; %s",
                        dt_percent(unknown_ns, it->run.mean.step_ns),
-                       any_traits & DT_LAUNCH_OF_GRAPH
+                       has_graphs
                            ? "the profiler may have missed kernels inside the CUDA graphs"
                            : "the trace may have been sampled or filtered, or another process "
                              "shares the GPU");
-    else
+    else if (percent > MOST_UNEXPLAINED_PERCENT)
         (void)snprintf(it->refusal, sizeof it->refusal,
                        "an unchanged replay misses the measured steps by %.0f%%, so the job waits "
                        "for something that the trace does not show",
@@ -184,8 +182,7 @@ static dt_status replay_unchanged(dt_explanation *it, dt_error *err)
     }
     it->error_ns = dt_nearest(error_ns / job->counted_steps);
     it->unexplained_ns = dt_max(it->unexplained_ns, it->error_ns);
-    if (dt_percent(it->unexplained_ns, it->run.mean.step_ns) > MOST_UNEXPLAINED_PERCENT)
-        explain_refusal(it);
+    judge_replay(it);
     return DT_OK;
 }
 
@@ -281,7 +278,7 @@ static dt_status try_next(dt_explanation *it, const dt_options *options, content
         DT_TRY(dt_explain_change_device(it, options, wanted.device, &wanted.change, &out->withheld,
                                         err));
     if (it->refusal[0])
-        out->withheld = "the replay explains too little of the step";
+        out->withheld = "the run cannot be replayed";
     else if (wanted.change.drops_waiting && !found.has_instances)
         out->withheld = "it needs the traces of two ranks that share a collective";
     else if (wanted.change.loader != 1 && !found.has_loader)

@@ -80,7 +80,7 @@ static void print_steps(const dt_explained_run *run)
 {
     const dt_recorded_job *job = &run->job;
     const bool shows_means = run->step_count > MAX_STEP_ROWS && job->rank_count > 1;
-    printf("\nSteps, in ms\nrank   step     total   compute   exposed   waiting    copies    loader"
+    printf("\nSteps, in ms\nrank   step     total   compute  transfer   waiting    copies    loader"
            "      sync      host   unknown\n");
     size_t rows = 0;
     for (const dt_recorded_rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {

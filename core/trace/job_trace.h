@@ -11,6 +11,9 @@
 
 enum { DT_MAX_TRACED_STREAMS = 256 }; /* of one rank */
 
+/* The longest that a launch, or a hand-over between streams, takes without another cause. */
+enum { DT_USUAL_DELAY_NS = 50000 };
+
 typedef enum { DT_TRACED_COMPUTE, DT_TRACED_COLLECTIVE, DT_TRACED_COPY } dt_traced_kind;
 
 typedef enum {
@@ -94,6 +97,15 @@ static inline const char *dt_job_trace_spell(const dt_job_trace *job, uint32_t t
     return text == DT_NONE ? NULL : job->texts.texts[text];
 }
 
+typedef struct {
+    char text[120];
+} dt_function_name;
+
+/* A kernel's name without its type, template arguments and parameters. */
+dt_function_name dt_function_of(const char *kernel);
+
+/* Puts work and collectives that were added in any order into theirs. False when out of memory. */
+bool dt_rank_trace_order(dt_rank_trace *rank);
 void dt_rank_trace_free(dt_rank_trace *rank);
 void dt_job_trace_free(dt_job_trace *job);
 

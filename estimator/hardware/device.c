@@ -151,7 +151,7 @@ static const dt_device devices[] = {
      .network = "pcie4-server", AMPERE, .memory_gb = 40, .memory_gb_per_s = 1555,
      POWER(250, 0.85), AMPERE_40GB_KERNELS, FITTED},
     {ID("V100", "V100-SXM2, V100-SXM2-16GB, V100-SXM2-32GB, Tesla V100-SXM2-16GB, "
-        "Tesla V100-SXM2-32GB", "NVIDIA V100 SXM2"),
+        "Tesla V100-SXM2-32GB, Tesla V100-DGXS-16GB, Tesla V100-DGXS-32GB", "NVIDIA V100 SXM2"),
      .network = "dgx-v100", VOLTA(125, 15.7), POWER(300, 0.9), VOLTA_KERNELS},
     {ID("V100-PCIE", "V100-PCIE-16GB, V100-PCIE-32GB, Tesla V100-PCIE-16GB, Tesla V100-PCIE-32GB",
         "NVIDIA V100 PCIe"),

@@ -139,10 +139,12 @@ static dt_traced_collective describe_collective(builder *b, const dt_device_work
             ? bsearch(&key, b->batch->collectives.items, b->batch->collectives.count, sizeof key,
                       compare_samples)
             : NULL;
-    if (!it)
-        return (dt_traced_collective){DT_UNKNOWN, DT_UNKNOWN,
-                                      DT_UNKNOWN, text_of(b, &b->capture->raw, work->name),
-                                      DT_NONE,    0};
+    if (!it) {
+        const char *kernel = dt_batch_spell(&b->capture->raw, work->name);
+        const uint32_t name =
+            dt_job_trace_text(b->job, dt_function_of(kernel ? kernel : "unnamed").text);
+        return (dt_traced_collective){DT_UNKNOWN, DT_UNKNOWN, DT_UNKNOWN, name, DT_NONE, 0};
+    }
     const uint32_t name = text_of(b, b->batch, it->collective);
     return (dt_traced_collective){
         it->bytes, it->sequence, it->ranks, name, text_of(b, b->batch, it->group), 0};
@@ -307,49 +309,7 @@ static void add_host_work(builder *b)
     free(communication.items);
 }
 
-/* Putting a rank in order. */
-
-static bool work_starts_before(const void *left, const void *right)
-{
-    const dt_traced_work *a = left, *b = right;
-    if (a->start_ns != b->start_ns)
-        return a->start_ns < b->start_ns;
-    return a->call_ns != b->call_ns ? a->call_ns < b->call_ns : a->end_ns < b->end_ns;
-}
-
-static bool work_is_called_before(const void *left, const void *right)
-{
-    const dt_traced_work *a = left, *b = right;
-    return a->call_ns != b->call_ns ? a->call_ns < b->call_ns : work_starts_before(a, b);
-}
-
-static void put_in_order(builder *b)
-{
-    dt_rank_trace *rank = &b->rank;
-    dt_traced_work *work = rank->work.items;
-    int64_t next_call_ns[DT_MAX_TRACED_STREAMS];
-    for (size_t k = 0; k < DT_COUNT(next_call_ns); k++)
-        next_call_ns[k] = INT64_MAX;
-    /* Two threads may race for a stream, and then the order on the device is the true one. */
-    dt_sort_in_place(work, rank->work.count, sizeof *work, work_starts_before);
-    for (size_t i = rank->work.count; i-- > 0;)
-        work[i].call_ns = next_call_ns[work[i].stream] =
-            dt_min(work[i].call_ns, next_call_ns[work[i].stream]);
-    dt_sort_in_place(work, rank->work.count, sizeof *work, work_is_called_before);
-
-    dt_traced_collective *ordered = calloc(rank->collectives.count + 1, sizeof *ordered);
-    b->job->failed |= !ordered;
-    for (uint32_t i = 0, count = 0; ordered && i < rank->work.count; i++) {
-        if (work[i].kind != DT_TRACED_COLLECTIVE)
-            continue;
-        ordered[count] = rank->collectives.items[work[i].detail];
-        ordered[count].work = i;
-        work[i].detail = count++;
-    }
-    free(rank->collectives.items);
-    rank->collectives.items = ordered;
-    rank->collectives.capacity = rank->collectives.count;
-}
+/* Whole ranks. */
 
 static bool is_one_process(const dt_capture *capture)
 {
@@ -378,8 +338,7 @@ static void add_rank(builder *b, uint16_t device, const char *path)
     add_spans(b, is_one_process(capture));
     if (b->rank.is_on_host)
         add_host_work(b);
-    if (!b->job->failed)
-        put_in_order(b);
+    b->job->failed = b->job->failed || !dt_rank_trace_order(&b->rank);
     if (b->rank.work.count > 0 && !b->job->failed && DT_APPEND(b->job->ranks, b->rank))
         return;
     b->job->failed |= b->rank.work.count > 0;

@@ -88,10 +88,6 @@ static void match_rank(matcher *m, uint32_t r)
 {
     dt_recorded_rank *rank = &m->job->ranks[r];
     const dt_job_trace *job = &m->job->trace;
-    /* Without any launch, a trace has no way to show which work precedes its first step. */
-    bool sees_launches = false;
-    for (size_t i = 0; i < rank->trace->work.count && !sees_launches; i++)
-        sees_launches = !(rank->trace->work.items[i].traits & DT_LAUNCH_UNSEEN);
     uint32_t step = 0;
     for (size_t c = 0; c < rank->trace->collectives.count && !m->failed; c++) {
         const dt_traced_collective *it = &rank->trace->collectives.items[c];
@@ -109,7 +105,7 @@ static void match_rank(matcher *m, uint32_t r)
                            is_named(job, it, "send_recv"),
         };
         const bool is_earlier = work->call_ns < rank->steps[0].start_ns ||
-                                (sees_launches && work->traits & DT_LAUNCH_UNSEEN);
+                                (rank->sees_launches && work->traits & DT_LAUNCH_UNSEEN);
         if (!is_in_step || is_earlier || own->is_complete || m->job->rank_count == 1)
             continue;
         own->instance = find_instance(m, r, c);

@@ -18,8 +18,12 @@ dt_status dt_recorded_job_study(dt_recorded_job *job, dt_error *err)
     if (!job->ranks)
         return DT_NO_MEMORY(err);
     job->rank_count = (uint32_t)job->trace.ranks.count;
-    for (uint32_t r = 0; r < job->rank_count; r++)
-        job->ranks[r].trace = &job->trace.ranks.items[r];
+    for (uint32_t r = 0; r < job->rank_count; r++) {
+        dt_recorded_rank *rank = &job->ranks[r];
+        rank->trace = &job->trace.ranks.items[r];
+        for (size_t i = 0; i < rank->trace->work.count && !rank->sees_launches; i++)
+            rank->sees_launches = !(rank->trace->work.items[i].traits & DT_LAUNCH_UNSEEN);
+    }
     dt_arena scratch = {0};
     dt_find_steps(job);
     if (!job->arena.failed)

@@ -14,9 +14,6 @@
 #include "core/base/number.h"
 #include "core/trace/job_trace.h"
 
-/* The longest that a launch, or a hand-over between streams, takes without another cause. */
-enum { DT_USUAL_DELAY_NS = 50000 };
-
 /* A moment belongs to the first of these that applies. The last four are idle time. */
 typedef enum {
     DT_PART_COMPUTE,
@@ -79,6 +76,7 @@ typedef struct {
     dt_rank_trace *trace;
     dt_recorded_step *steps;
     uint32_t step_count;
+    bool sees_launches;                  /* any at all */
     dt_recorded_collective *collectives; /* numbered as the trace's */
     int64_t offset_ns;                   /* from its clock to that of the ranks it works with */
     DT_VECTOR(dt_stream_edge) edges;     /* by work */

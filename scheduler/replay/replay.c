@@ -26,6 +26,7 @@ typedef struct {
 
     /* The rank at hand. */
     const dt_recorded_rank *rank;
+    double peer_factor;
     DT_VECTOR(entry) entries;
     uint32_t *task_of; /* by work */
     bool *is_awaited;  /* likewise */
@@ -145,22 +146,39 @@ static void add_pauses(builder *b, uint32_t work)
     }
 }
 
+/* What the change would do to the own time of a rank like this one, as a factor. */
+static double peer_factor(const dt_recorded_rank *rank, const dt_replay_change *change)
+{
+    const double factors[DT_PART_COUNT] = {[DT_PART_COMPUTE] = change->compute,
+                                           [DT_PART_COPIES] = 1,
+                                           [DT_PART_LOADER] = change->loader,
+                                           [DT_PART_SYNC] = change->host,
+                                           [DT_PART_HOST] = change->host};
+    double before_ns = 0, after_ns = 0;
+    for (const dt_recorded_step *it = rank->steps; it < rank->steps + rank->step_count; it++) {
+        for (int part = 0; part < DT_PART_UNKNOWN; part++) {
+            if (part == DT_PART_TRANSFER || part == DT_PART_WAITING)
+                continue;
+            before_ns += (double)it->parts_ns[part];
+            after_ns += (double)it->parts_ns[part] * factors[part];
+        }
+    }
+    return before_ns > 0 ? after_ns / before_ns : 1;
+}
+
 /* A link's speed bears on a collective's bytes, and at most on all of its time. Where ranks are
- * missing, the rest may be waiting for them, which shrinks if they too become faster. */
+ * missing, the rest may be waiting for them, which changes with their speed. */
 static int64_t collective_ns(builder *b, const dt_recorded_collective *it)
 {
-    const dt_replay_change *change = b->change;
-    const bool takes_all = (b->assumption == DT_ASSUME_BEST) == (change->link < 1);
-    const int64_t wire_ns = b->assumption == DT_ASSUME_LIKELY ? it->usual_wire_ns
-                            : takes_all && change->link != 1  ? it->solo_ns
-                                                              : it->least_wire_ns;
+    const double link = b->change->link;
+    if (b->assumption == DT_ASSUME_LIKELY)
+        return scaled(b, it->usual_wire_ns, link) + scaled(b, it->solo_ns - it->usual_wire_ns, 1);
+    const double others[] = {link, it->is_complete ? 1 : b->peer_factor};
     double rest = 1;
-    if (b->assumption == DT_ASSUME_BEST && !it->is_complete) {
-        const double factors[] = {change->compute, change->host, change->loader};
-        for (size_t k = 0; k < DT_COUNT(factors); k++)
-            rest = factors[k] < rest ? factors[k] : rest;
-    }
-    return scaled(b, wire_ns, change->link) + scaled(b, it->solo_ns - wire_ns, rest);
+    for (size_t k = 0; k < DT_COUNT(others); k++)
+        if ((others[k] < rest) == (b->assumption == DT_ASSUME_BEST))
+            rest = others[k];
+    return scaled(b, it->least_wire_ns, link) + scaled(b, it->solo_ns - it->least_wire_ns, rest);
 }
 
 static int64_t work_ns(builder *b, const dt_traced_work *it)
@@ -254,6 +272,7 @@ static void list_tasks(builder *b, int64_t origin_ns)
         if (rank->waits.items[k].awaits != DT_NONE)
             b->is_awaited[rank->waits.items[k].awaits] = true;
     b->entries.count = b->edge = b->wait = b->span = b->mark_count = 0;
+    b->peer_factor = peer_factor(rank, b->change);
     b->recorded_ns = first_event_ns(rank);
     b->owed_ns = scaled(b, b->recorded_ns + rank->offset_ns - origin_ns, 1);
     const uint32_t count = rank->steps[rank->step_count - 1].work_end;
@@ -311,6 +330,22 @@ static bool read_steps(const dt_program *program, const uint32_t *marks, uint32_
     return end_ns != DT_NEVER;
 }
 
+/* A device that works off a backlog can outrun its host, but only until the backlog is gone. So the
+ * steps after the first are given the lead that the host lost over them, beyond the recorded one.
+ */
+static void keep_lead(const dt_program *program, const uint32_t *marks,
+                      const dt_recorded_rank *rank, int64_t *steps_ns)
+{
+    const dt_recorded_step *first = rank->steps, *last = &rank->steps[rank->step_count - 1];
+    int64_t lost_ns =
+        program->events[marks[rank->step_count]].end_ns - program->events[marks[1]].end_ns;
+    for (uint32_t k = 1; k < rank->step_count; k++)
+        lost_ns -= steps_ns[k];
+    lost_ns -= dt_max((first->end_ns - first->host_end_ns) - (last->end_ns - last->host_end_ns), 0);
+    for (uint32_t k = 1; k < rank->step_count && lost_ns > 0; k++)
+        steps_ns[k] += lost_ns / (rank->step_count - 1);
+}
+
 static dt_status run(builder *b, dt_arena *arena, int64_t *steps_ns, dt_error *err)
 {
     const dt_recorded_job *job = b->job;
@@ -341,10 +376,13 @@ static dt_status run(builder *b, dt_arena *arena, int64_t *steps_ns, dt_error *e
     if (b->total_ns * DT_MAX_TRACED_STREAMS >= MAX_TOTAL_NS)
         return DT_FAIL(err, DT_ERR_INFEASIBLE, "the times are too long to simulate");
     (void)dt_timer_run(timer);
-    for (uint32_t r = 0; r < job->rank_count; steps_ns += job->ranks[r++].step_count)
+    for (uint32_t r = 0; r < job->rank_count; steps_ns += job->ranks[r++].step_count) {
         if (!read_steps(&programs[r], marks[r], job->ranks[r].step_count, steps_ns))
             return DT_FAIL(err, DT_ERR_INFEASIBLE,
                            "the ranks' collectives, as they were matched, would deadlock");
+        if (job->has_backlog)
+            keep_lead(&programs[r], marks[r], &job->ranks[r], steps_ns);
+    }
     return DT_OK;
 }
 

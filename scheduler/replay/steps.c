@@ -48,18 +48,20 @@ static void find_ends(dt_recorded_rank *rank)
 }
 
 /* A host that is ahead of its device starts the first mark while the step before still runs. That
- * shows as work, launched before the mark, that keeps the device busy for long after it. */
+ * shows as work, launched before the mark or the recording, that goes on for long after it. */
 static bool has_backlog(const dt_recorded_rank *rank)
 {
-    enum { LEAST_SHARE = 20 };
+    enum { LEAST_SHARE = 20, MANY = 16 };
     const dt_recorded_step *first = &rank->steps[0];
-    int64_t earlier_ns = 0, covered_ns = first->start_ns;
-    for (uint32_t i = 0; i < first->work_end; i++) {
+    int64_t busy_ns = 0, end_ns = first->start_ns;
+    for (uint32_t i = 0, count = 0; i < first->work_end; i++) {
         const dt_traced_work *work = &rank->trace->work.items[i];
         if (work->call_ns >= first->start_ns && !(work->traits & DT_LAUNCH_UNSEEN))
-            return earlier_ns > (first->end_ns - first->start_ns) / LEAST_SHARE;
-        earlier_ns += dt_max(work->end_ns - dt_max(work->start_ns, covered_ns), 0);
-        covered_ns = dt_max(covered_ns, work->end_ns);
+            return (count >= MANY ? end_ns - first->start_ns : busy_ns) >
+                   (first->end_ns - first->start_ns) / LEAST_SHARE;
+        count += work->end_ns > first->start_ns;
+        busy_ns += dt_max(work->end_ns - dt_max(work->start_ns, end_ns), 0);
+        end_ns = dt_max(end_ns, work->end_ns);
     }
     return false;
 }

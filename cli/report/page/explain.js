@@ -63,7 +63,8 @@ function gainsSection({ data }) {
 
 function stepsSection({ data }) {
   const longest = data.steps.reduce((most, row) => Math.max(most, row.step_us), 0);
-  const headings = ["Compute", "Exposed", "Waiting", "Copies", "Loader", "Sync", "Host", "Unknown"];
+  const headings = ["Compute", "Transfer", "Waiting", "Copies", "Loader", "Sync", "Host",
+    "Unknown"];
   return [
     table([
       ["Rank, step", "", row => `${row.rank}, ${row.step ?? "all"}`],
