@@ -233,6 +233,7 @@ dt_status dt_explain_load(dt_paths paths, const dt_files *files, const char *pre
         return DT_BAD_INPUT(err, "%s holds no trace with kernels or operators", paths.items[0]);
     DT_TRY(number_ranks(out, prefix, notes, err));
     DT_TRY(dt_recorded_job_study(&out->job, err));
+    DT_TRY(take_figures(out, err));
     note_limits(out, prefix, notes);
-    return take_figures(out, err);
+    return DT_OK;
 }

@@ -313,11 +313,11 @@ static void survey(inference *s, dt_arena *scratch)
         busy_ns[it->stream] += it->kind == DT_TRACED_COMPUTE ? dt_traced_ns(it) : 0;
         if (busy_ns[it->stream] > busy_ns[s->main_stream])
             s->main_stream = it->stream;
-        if (i % (s->count / SAMPLED_CALLS + 1) == 0 && !(it->traits & DT_LAUNCH_UNSEEN))
+        const bool has_room = i < DEEP_QUEUE || it[-DEEP_QUEUE].end_ns <= it->call_ns;
+        if (has_room && call_count < SAMPLED_CALLS && !(it->traits & DT_LAUNCH_UNSEEN))
             calls_ns[call_count++] = it->return_ns - it->call_ns;
     }
-    /* Most launches may be held up, so the median would not do. */
-    s->rank->call_ns = call_count ? dt_percentile(calls_ns, call_count, 25) : 0;
+    s->rank->call_ns = call_count ? dt_median(calls_ns, call_count) : 0;
     if (stream_of)
         s->streams = dt_lists_group(scratch, stream_of, s->count, s->stream_count);
 }
