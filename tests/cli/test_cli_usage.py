@@ -22,6 +22,7 @@ FLAGS = {
     "--no-reduce",
     "multiplex": "--output --parameters --data --forward-first",
     "plan": f"{SIMULATION} --effort --output --compare --microbatches --cuts",
+    "explain": "--what-if --against --device --output",
     "report": f"{COSTS} --fusion --links --overlap-slowdown --output --reschedule --job --effort",
     "run": f"{COSTS} --backend --steps --compare --inputs --outputs --seed --replay --cuda-graph "
     "--slow-link --timeout --ranks --schedule --trace",
