@@ -39,7 +39,7 @@ static const struct {
               "torch.cuda.set_sync_debug_mode() finds them. None of dovetail's schedulers helps "
               "until then.",
               DT_TRY_SYNC, "Removing them"},
-    [STRAGGLER] = {"straggler", "Late ranks limit this job", "the others wait for them",
+    [STRAGGLER] = {"straggler", "Late ranks limit this job", "collectives are exposed",
                    "Even out the ranks before tuning communication. 'dovetail costs stragglers' "
                    "follows them over many imported traces.",
                    DT_TRY_STRAGGLER, "Ranks that never waited for each other"},
@@ -85,8 +85,13 @@ static void measure_causes(const dt_explanation *it, int64_t times_ns[CAUSE_COUN
     const int64_t *parts_ns = it->run.mean.parts_ns;
     times_ns[HOST] = times_ns[SYNC] = parts_ns[DT_PART_HOST] + parts_ns[DT_PART_SYNC];
     times_ns[LOADER] = parts_ns[DT_PART_LOADER];
-    times_ns[STRAGGLER] = parts_ns[DT_PART_WAITING];
-    times_ns[COMMUNICATION] = times_ns[MISSING_RANKS] = parts_ns[DT_PART_TRANSFER];
+    /* A wait that is hidden may expose a later transfer, and a slow link may make a rank late. */
+    const int64_t exposed_ns = parts_ns[DT_PART_TRANSFER] + parts_ns[DT_PART_WAITING];
+    times_ns[STRAGGLER] =
+        has_figures(it, DT_TRY_STRAGGLER) ? exposed_ns : parts_ns[DT_PART_WAITING];
+    times_ns[MISSING_RANKS] = parts_ns[DT_PART_TRANSFER];
+    times_ns[COMMUNICATION] =
+        has_figures(it, DT_TRY_FREE_LINK) ? exposed_ns : parts_ns[DT_PART_TRANSFER];
     times_ns[PIPELINE] = it->pairwise_exposed_ns;
     times_ns[COPIES] = parts_ns[DT_PART_COPIES];
     times_ns[UNKNOWN] = parts_ns[DT_PART_UNKNOWN];

@@ -236,12 +236,19 @@ static void follow_device(inference *s)
     }
 }
 
-/* Waiting for gloo leaves only a pause between operators, in which the collective ends. */
+/* Waiting for gloo leaves only a pause between operators, in which the collective ends. Its threads
+ * have one delay, the time that they take to wake. */
 static void follow_gloo(inference *s)
 {
     const dt_rank_trace *trace = s->rank->trace;
     for (size_t c = 0; c < trace->collectives.count; c++) {
         const uint32_t i = trace->collectives.items[c].work;
+        const uint32_t before = last_launched(s, s->work[i].stream);
+        const int64_t ready_ns =
+            dt_max(s->work[i].call_ns, before == DT_NONE ? INT64_MIN : s->work[before].end_ns);
+        s->gap =
+            (mean){s->gap.sum_ns + dt_max(s->work[i].start_ns - ready_ns, 0), s->gap.count + 1};
+        s->launched[s->work[i].stream]++;
         const int64_t end_ns = s->work[i].end_ns;
         const uint32_t launched = (uint32_t)dt_max(launched_before(s, end_ns), i + 1);
         const dt_traced_work *last = &s->work[launched - 1];

@@ -7,7 +7,7 @@ typedef enum { START, COMPUTE, LOADER, HOST, FIGURE_COUNT } figure;
 
 /* Means for a counted step. */
 typedef struct {
-    double steps, step_ns, awaited_ns;
+    double steps, step_ns, awaited_ns, waiting_ns;
     double figures_ns[FIGURE_COUNT];
 } rank_means;
 
@@ -42,6 +42,7 @@ static rank_means take_means(const dt_recorded_rank *rank, int64_t first_step, i
             continue;
         it.steps++;
         it.step_ns += (double)(step->end_ns - step->start_ns);
+        it.waiting_ns += (double)step->parts_ns[DT_PART_WAITING];
         it.figures_ns[COMPUTE] += (double)step->parts_ns[DT_PART_COMPUTE];
         it.figures_ns[LOADER] += (double)step->parts_ns[DT_PART_LOADER];
         it.figures_ns[HOST] +=
@@ -52,6 +53,7 @@ static rank_means take_means(const dt_recorded_rank *rank, int64_t first_step, i
         }
     }
     it.step_ns /= it.steps;
+    it.waiting_ns /= it.steps;
     for (int k = 0; k < FIGURE_COUNT; k++)
         it.figures_ns[k] /= k != START ? it.steps : starts > 0 ? starts : 1;
     return it;
@@ -155,27 +157,32 @@ static dt_late_rank compare(const dt_recorded_job *job, const rank_means *means,
         it.cause = DT_LATE_START;
     if (it.cause == DT_LATE_START && 2 * more_ns[LOADER] > more_ns[START])
         it.cause = DT_LATE_LOADER;
-    if (4 * it.excess_ns[it.cause] < it.awaited_ns)
+    /* Many collectives may each wait out the same lag, so a cause can be far smaller than that. */
+    if (it.excess_ns[it.cause] < dt_min(it.awaited_ns / 4, dt_nearest(means[r].step_ns / 100)))
         it.cause = DT_LATE_CAUSE_COUNT;
     return it;
 }
 
-/* A rank stands out if it is awaited for 2% of a step, and half as long again as the mean rank. */
+/* A rank stands out if it is awaited for 2% of a step, and half as long again as the mean rank.
+ * Without a cause, it is worth naming only if as much waiting is exposed. */
 static void pick(const dt_recorded_job *job, rank_means *means, dt_ranked *order,
                  dt_late_ranks *out, dt_arena *scratch)
 {
-    double all_ns = 0;
-    for (uint32_t r = 0; r < job->rank_count; r++)
-        all_ns += means[r].awaited_ns;
-    while (out->count < DT_MAX_LATE_RANKS) {
+    double mean_awaited_ns = 0, exposed_ns = 0;
+    for (uint32_t r = 0; r < job->rank_count; r++) {
+        mean_awaited_ns += means[r].awaited_ns / job->rank_count;
+        exposed_ns += means[r].waiting_ns / job->rank_count;
+    }
+    for (int k = 0; k < DT_MAX_LATE_RANKS; k++) {
         uint32_t worst = 0;
         for (uint32_t r = 1; r < job->rank_count; r++)
             worst = means[r].awaited_ns > means[worst].awaited_ns ? r : worst;
-        const double awaited_ns = means[worst].awaited_ns;
-        if (awaited_ns <= 0.02 * means[worst].step_ns ||
-            awaited_ns < 1.5 * all_ns / job->rank_count)
+        const double awaited_ns = means[worst].awaited_ns, least_ns = 0.02 * means[worst].step_ns;
+        if (awaited_ns <= least_ns || awaited_ns < 1.5 * mean_awaited_ns)
             return;
-        out->items[out->count++] = compare(job, means, worst, order, scratch);
+        const dt_late_rank late = compare(job, means, worst, order, scratch);
+        if (late.cause != DT_LATE_CAUSE_COUNT || exposed_ns > least_ns)
+            out->items[out->count++] = late;
         means[worst].awaited_ns = 0;
     }
 }

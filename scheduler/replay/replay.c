@@ -301,7 +301,7 @@ static dt_program make_program(const builder *b, dt_arena *arena)
         follows[t] = b->entries.items[t].follows;
         instance_of[t] = b->entries.items[t].instance;
         if (wire_ns)
-            wire_ns[t] = tasks[t].transfer_ns;
+            wire_ns[t] = dt_max(tasks[t].transfer_ns - rank->gap_ns, 0);
     }
     return (dt_program){.items = tasks,
                         .order = order,

@@ -79,7 +79,7 @@ def test_ranks_with_different_clocks_tell_waiting_from_transferring():
     [row] = result["collectives"]
     assert (row["exposed_us"], row["waiting_us"], row["bus_gb_per_s"]) == (3500, 1500, 0.5)
     assert predictions(result)["straggler=0"] == 7000
-    assert result["limit"] == "communication"
+    assert result["limit"] == "straggler"
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,19 @@ def test_why_a_rank_is_late(late, cause, column):
     [row] = result["late_ranks"]
     assert (row["rank"], row["cause"], row["awaited_us"], row[column]) == (1, cause, 3000, 3000)
     assert any(text.startswith("Rank 1 ") for text in result["conclusions"])
+
+
+def test_a_slow_rank_is_named_although_the_waits_for_it_are_hidden():
+    def rank(number, layer):
+        trace = Trace(number).step(1, 0, 100)
+        for k in range(1, 21):
+            trace.kernel(2 * k, layer * (k - 1), layer * k)
+            trace.collective(2 * k + 1, layer * k, 1040 * k + 100)
+        return trace.kernel(50, 20900, 21000, "update")
+
+    [row] = explain(rank(0, 1000), rank(1, 1040))["late_ranks"]
+    assert (row["rank"], row["cause"], row["slower_us"]) == (1, "computes slower", 800)
+    assert row["awaited_us"] == 40 * sum(range(1, 21))
 
 
 def test_even_ranks_are_not_late():
