@@ -12,18 +12,22 @@ static const char *const table_keys[DT_EXPLAIN_TABLE_COUNT] = {
     [DT_TABLE_STEPS] = "steps",
 };
 
-dt_status dt_explanation_make(dt_paths paths, const dt_options *options, const dt_files *files,
-                              dt_explanation *out, dt_error *err)
+dt_status dt_explanation_make(const dt_explain_task *task, dt_explanation *out, dt_error *err)
 {
+    const dt_options *options = task->options;
     const char *against = dt_options_text(options, "against");
+    dt_explain_task later = *task;
+    later.paths = (dt_paths){&against, 1};
     for (size_t k = 0; k < DT_COUNT(table_keys); k++)
         out->tables[k].key = table_keys[k];
     DT_TRY(dt_explain_check(options, err));
-    DT_TRY(dt_files_check(files, (dt_paths){&against, 1}, options, err));
-    DT_TRY(dt_explain_load(paths, files, against ? "Before: " : "", &out->run, &out->notes, err));
+    if (task->outputs)
+        DT_TRY(dt_files_check(task->outputs, later.paths, options, err));
+    DT_TRY(dt_explain_load(task, against ? "Before: " : "", &out->run, &out->notes, err));
     if (against)
-        DT_TRY(dt_explain_load((dt_paths){&against, 1}, files, "After: ", &out->after, &out->notes,
-                               err));
+        DT_TRY(dt_explain_load(&later, "After: ", &out->after, &out->notes, err));
+    if (task->progress)
+        task->progress(task->context, true, "Replaying");
     DT_TRY(dt_explain_what_ifs(out, options, err));
     DT_TRY(dt_explain_slow_kernels(out, options, err));
     DT_TRY(dt_find_late_ranks(&out->run.job, &out->late, err));
@@ -110,7 +114,7 @@ dt_status dt_explain(const char *const *paths, size_t count, const dt_options *o
     if (!it)
         return DT_NO_MEMORY(err);
     dt_status status =
-        dt_explanation_make((dt_paths){paths, count}, options, &(dt_files){0}, it, err);
+        dt_explanation_make(&(dt_explain_task){{paths, count}, .options = options}, it, err);
     if (status == DT_OK)
         status = dt_result_text(dt_explanation_write, it, json, err);
     dt_explanation_free(it);

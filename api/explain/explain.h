@@ -6,8 +6,7 @@
 #ifndef DT_API_EXPLAIN_EXPLAIN_H
 #define DT_API_EXPLAIN_EXPLAIN_H
 
-#include "api/api.h"
-#include "api/rows.h"
+#include "api/import/import.h"
 #include "scheduler/replay/late_ranks.h"
 #include "scheduler/replay/replay.h"
 
@@ -85,11 +84,18 @@ typedef struct {
     dt_arena arena;
 } dt_explanation;
 
+typedef struct {
+    dt_paths paths;
+    const dt_options *options;
+    const dt_files *outputs; /* to check against every input; or NULL */
+    dt_progress *progress;   /* or NULL */
+    void *context;
+} dt_explain_task;
+
 /* Finds the faults of usage in the options, without opening any file. */
 dt_status dt_explain_check(const dt_options *options, dt_error *err);
-/* `out` starts zeroed. Free it whatever the status. `files` are checked against every input. */
-dt_status dt_explanation_make(dt_paths paths, const dt_options *options, const dt_files *files,
-                              dt_explanation *out, dt_error *err);
+/* `out` starts zeroed. Free it whatever the status. */
+dt_status dt_explanation_make(const dt_explain_task *task, dt_explanation *out, dt_error *err);
 void dt_explanation_free(dt_explanation *explanation);
 void dt_explanation_write(const void *explanation, dt_writer *writer);
 
@@ -101,8 +107,8 @@ dt_step_breakdown dt_breakdown_of(const dt_recorded_step *step);
 dt_step_breakdown dt_mean_step(const dt_recorded_rank *ranks, uint32_t count);
 
 /* The stages of dt_explanation_make(), in their order. `prefix` goes before each note. */
-dt_status dt_explain_load(dt_paths paths, const dt_files *files, const char *prefix,
-                          dt_explained_run *out, dt_notes *notes, dt_error *err);
+dt_status dt_explain_load(const dt_explain_task *task, const char *prefix, dt_explained_run *out,
+                          dt_notes *notes, dt_error *err);
 dt_status dt_explain_what_ifs(dt_explanation *it, const dt_options *options, dt_error *err);
 dt_status dt_explain_slow_kernels(dt_explanation *it, const dt_options *options, dt_error *err);
 void dt_explain_tabulate(dt_explanation *it);

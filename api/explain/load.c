@@ -108,24 +108,24 @@ static dt_status read_file(loader *l, const dt_found_file *file, dt_error *err)
     return DT_OK;
 }
 
-static dt_status read_files(loader *l, const dt_file_list *list, const dt_files *outputs,
+static dt_status read_files(loader *l, const dt_file_list *list, const dt_explain_task *task,
                             dt_error *err)
 {
     for (size_t k = 0; k < list->files.count; k++) {
         const dt_found_file *file = &list->files.items[k];
         const size_t rank_count = l->run->job.trace.ranks.count;
-        const dt_paths input = {&file->path, 1};
+        if (task->progress)
+            task->progress(task->context, false, "Reading file %zu of %zu", k + 1,
+                           list->files.count);
         l->path = file->path;
-        if (file->is_named)
-            DT_TRY(dt_files_check(outputs, input, dt_options_or_defaults(NULL), err));
         const dt_status status = read_file(l, file, err);
         if (status != DT_OK) {
             dt_error_prefix(err, "%s", file->path);
             return status;
         }
-        /* An earlier page may lie in the folder, and is the one file there that may be replaced. */
-        if (l->run->job.trace.ranks.count > rank_count)
-            DT_TRY(dt_files_check(outputs, input, dt_options_or_defaults(NULL), err));
+        /* An earlier page may lie in the folder and be replaced, but a trace may not. */
+        if (task->outputs && l->run->job.trace.ranks.count > rank_count)
+            DT_TRY(dt_files_check(task->outputs, (dt_paths){&file->path, 1}, task->options, err));
     }
     return DT_OK;
 }
@@ -216,16 +216,17 @@ static void note_limits(const dt_explained_run *run, const char *prefix, dt_note
         dt_notes_add(notes, "%sMeans leave out the steps in which nothing was launched.", prefix);
 }
 
-dt_status dt_explain_load(dt_paths paths, const dt_files *files, const char *prefix,
-                          dt_explained_run *out, dt_notes *notes, dt_error *err)
+dt_status dt_explain_load(const dt_explain_task *task, const char *prefix, dt_explained_run *out,
+                          dt_notes *notes, dt_error *err)
 {
+    const dt_paths paths = task->paths;
     if (paths.count == 0)
         return DT_BAD_INPUT(err, "expected a trace, or a folder of them");
     loader l = {.run = out};
     dt_file_list list = {0};
     dt_status status = dt_list_files(paths.items, paths.count, &list, err);
     if (status == DT_OK)
-        status = read_files(&l, &list, files, err);
+        status = read_files(&l, &list, task, err);
     note_warnings(&l, prefix, notes);
     dt_file_list_free(&list);
     DT_TRY(status);

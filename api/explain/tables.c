@@ -74,7 +74,8 @@ static void list_steps(dt_explanation *it)
             for (int part = 0; part < DT_PART_COUNT; part++)
                 add_time(rows, part != DT_PART_WAITING || !step->is_wait_unknown,
                          step->parts_ns[part]);
-            add_time(rows, replayed_ns, replayed_ns ? replayed_ns[count++] : 0);
+            add_time(rows, replayed_ns && step < rank->steps + rank->replayed_count,
+                     replayed_ns ? replayed_ns[count++] : 0);
             dt_rows_bool(rows, step->is_counted);
         }
     }

@@ -113,7 +113,7 @@ static double mean_of(const dt_recorded_job *job, const int64_t *steps_ns, uint3
 {
     double sum_ns = 0, count = 0;
     for (uint32_t r = 0; r < end; steps_ns += job->ranks[r++].step_count) {
-        for (uint32_t k = 0; r >= first && k < job->ranks[r].step_count; k++) {
+        for (uint32_t k = 0; r >= first && k < job->ranks[r].replayed_count; k++) {
             sum_ns += job->ranks[r].steps[k].is_counted ? (double)steps_ns[k] : 0;
             count += job->ranks[r].steps[k].is_counted;
         }
@@ -173,14 +173,20 @@ static dt_status replay_unchanged(dt_explanation *it, dt_error *err)
     }
     const int64_t *replayed_ns = it->replayed_ns[DT_ASSUME_LIKELY];
     it->replayed_mean_ns = dt_nearest(mean_of(job, replayed_ns, 0, job->rank_count));
-    double error_ns = 0;
-    for (const dt_recorded_rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
-        for (uint32_t k = 0; k < rank->step_count; k++) {
-            const int64_t off_ns = *replayed_ns++ - dt_breakdown_of(&rank->steps[k]).step_ns;
+    double error_ns = 0, count = 0;
+    for (const dt_recorded_rank *rank = job->ranks; rank < job->ranks + job->rank_count;
+         replayed_ns += rank++->step_count) {
+        for (uint32_t k = 0; k < rank->replayed_count; k++) {
+            const int64_t off_ns = replayed_ns[k] - dt_breakdown_of(&rank->steps[k]).step_ns;
             error_ns += rank->steps[k].is_counted ? (double)dt_max(off_ns, -off_ns) : 0;
+            count += rank->steps[k].is_counted;
         }
     }
-    it->error_ns = dt_nearest(error_ns / job->counted_steps);
+    it->error_ns = dt_nearest(error_ns / count);
+    if (count < job->counted_steps)
+        dt_notes_add(
+            &it->notes, "To bound its memory, the replay takes only a rank's first %u step%s.",
+            (unsigned)job->ranks[0].replayed_count, dt_plural(job->ranks[0].replayed_count));
     it->unexplained_ns = dt_max(it->unexplained_ns, it->error_ns);
     judge_replay(it);
     return DT_OK;
@@ -206,7 +212,7 @@ static int64_t median_step_ns(const dt_explanation *it, const int64_t *steps_ns,
     size_t count = 0;
     for (const dt_recorded_rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++)
         for (uint32_t k = 0; k < rank->step_count; k++, steps_ns++, unchanged_ns++)
-            if (rank->steps[k].is_counted)
+            if (rank->steps[k].is_counted && k < rank->replayed_count)
                 room[count++] = dt_nearest((double)dt_breakdown_of(&rank->steps[k]).step_ns *
                                            (double)*steps_ns / (double)dt_max(*unchanged_ns, 1));
     return dt_median(room, count);

@@ -1,5 +1,6 @@
 #include "cli/command.h"
 #include "cli/print.h"
+#include "cli/progress.h"
 #include "cli/report/page.h"
 #include "cli/table.h"
 
@@ -157,8 +158,11 @@ static dt_status run(const cli_arguments *arguments, dt_error *err)
     if (!it)
         return DT_NO_MEMORY(err);
     dt_files files = {{arguments->own[OWN_OUTPUT]}, page_write_explanation, .result = it};
-    dt_status status =
-        dt_explanation_make(operand_paths(arguments), arguments->options, &files, it, err);
+    progress_line progress = start_progress();
+    const dt_explain_task task = {operand_paths(arguments), arguments->options, &files,
+                                  show_progress, &progress};
+    dt_status status = dt_explanation_make(&task, it, err);
+    clear_progress(&progress);
     if (status == DT_OK)
         status = present(arguments, &files, dt_explanation_write, print_explanation, err);
     dt_explanation_free(it);
@@ -179,9 +183,9 @@ const cli_command explain_command = {
         "'dovetail profile', of all its ranks or only some. It says what limits the job, breaks\n"
         "each step down, finds late ranks and slow kernels, and replays all ranks together to\n"
         "rank changes by their gain.\n",
-    .examples = "  dovetail explain traces/ -o report.html\n"
-                "  dovetail explain traces/ --what-if link=2x --what-if device=B200+link=2x\n"
-                "  dovetail explain before/ --against after/\n",
+    .examples = "  dovetail explain run/ -o report.html\n"
+                "  dovetail explain run/ --what-if link=2x --what-if device=B200+link=2x\n"
+                "  dovetail explain run/ --against later_run/\n",
     .check_usage = check_usage,
     .run = run,
 };

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from ctypes import c_size_t, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,7 +34,7 @@ class Explanation:
 
 
 def explain(
-    *traces: StrPath,
+    *traces: StrPath | Iterable[StrPath],
     what_if: str | Sequence[str] | None = None,
     against: StrPath | None = None,
     device: StrPath | None = None,
@@ -43,11 +44,16 @@ def explain(
 
     For example explain("traces", what_if=["link=2x", "device=B200"]).
     """
+    paths = [
+        path
+        for each in traces
+        for path in ([each] if isinstance(each, str | os.PathLike) else each)
+    ]
     options = {"what_if": what_if or None, "against": against, "device": device}
     if output is None:
-        text = _explain(encode_all(traces), len(traces), command_options(options))
+        text = _explain(encode_all(paths), len(paths), command_options(options))
     else:
-        text = output_of("explain", traces, {**options, "output": output})
+        text = output_of("explain", paths, {**options, "output": output})
     report = json.loads(text)
     return Explanation(
         limit=report["limit"],

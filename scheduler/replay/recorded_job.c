@@ -12,6 +12,22 @@ static void add_slice(void *context, const dt_step_slice *slice)
         rank->collectives[rank->trace->work.items[slice->work].detail].exposed_ns += length_ns;
 }
 
+/* A replay holds all its tasks in memory: some for each collective, edge and wait. */
+static void limit_replays(dt_recorded_job *job)
+{
+    const double most_tasks = 4e6;
+    double tasks = 0;
+    for (const dt_recorded_rank *it = job->ranks; it < job->ranks + job->rank_count; it++)
+        tasks += (double)(3 * it->trace->collectives.count + it->edges.count + 4 * it->waits.count);
+    const double share = tasks > most_tasks ? most_tasks / tasks : 1;
+    for (dt_recorded_rank *it = job->ranks; it < job->ranks + job->rank_count; it++) {
+        uint32_t first_counted = 0;
+        while (!it->steps[first_counted].is_counted)
+            first_counted++;
+        it->replayed_count = (uint32_t)dt_max((int64_t)(share * it->step_count), first_counted + 1);
+    }
+}
+
 dt_status dt_recorded_job_study(dt_recorded_job *job, dt_error *err)
 {
     job->ranks = DT_NEW(&job->arena, dt_recorded_rank, job->trace.ranks.count);
@@ -37,6 +53,8 @@ dt_status dt_recorded_job_study(dt_recorded_job *job, dt_error *err)
     }
     const bool failed = job->arena.failed || scratch.failed;
     dt_arena_free(&scratch);
+    if (!failed)
+        limit_replays(job);
     return failed ? DT_NO_MEMORY(err) : DT_OK;
 }
 

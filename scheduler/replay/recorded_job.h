@@ -76,6 +76,7 @@ typedef struct {
     dt_rank_trace *trace;
     dt_recorded_step *steps;
     uint32_t step_count;
+    uint32_t replayed_count;             /* of its first steps: all, unless the job is very large */
     bool sees_launches;                  /* any at all */
     dt_recorded_collective *collectives; /* numbered as the trace's */
     int64_t offset_ns;                   /* from its clock to that of the ranks it works with */

@@ -114,7 +114,7 @@ static void add_mark(builder *b)
 static int64_t next_mark_ns(const builder *b, uint32_t work)
 {
     const dt_recorded_rank *rank = b->rank;
-    if (b->mark_count > rank->step_count)
+    if (b->mark_count > rank->replayed_count)
         return DT_NEVER;
     if (b->mark_count > 0)
         return rank->steps[b->mark_count - 1].work_end <= work
@@ -129,7 +129,7 @@ static int64_t next_mark_ns(const builder *b, uint32_t work)
 static void add_pauses(builder *b, uint32_t work)
 {
     const dt_recorded_rank *rank = b->rank;
-    while (b->mark_count <= rank->step_count) {
+    while (b->mark_count <= rank->replayed_count) {
         const dt_host_wait *wait = b->wait < rank->waits.count ? &rank->waits.items[b->wait] : NULL;
         const int64_t mark_ns = next_mark_ns(b, work);
         if (wait && wait->launched <= work && wait->start_ns < mark_ns) {
@@ -167,10 +167,14 @@ static double peer_factor(const dt_recorded_rank *rank, const dt_replay_change *
 }
 
 /* A link's speed bears on a collective's bytes, and at most on all of its time. Where ranks are
- * missing, the rest may be waiting for them, which changes with their speed. */
+ * missing, the rest may be waiting for them, which changes with their speed. For a send or a
+ * receive, that is likely. */
 static int64_t collective_ns(builder *b, const dt_recorded_collective *it)
 {
     const double link = b->change->link;
+    if (b->assumption == DT_ASSUME_LIKELY && it->is_pairwise && !it->is_complete)
+        return scaled(b, it->least_wire_ns, link) +
+               scaled(b, it->solo_ns - it->least_wire_ns, b->peer_factor);
     if (b->assumption == DT_ASSUME_LIKELY)
         return scaled(b, it->usual_wire_ns, link) + scaled(b, it->solo_ns - it->usual_wire_ns, 1);
     const double others[] = {link, it->is_complete ? 1 : b->peer_factor};
@@ -275,7 +279,7 @@ static void list_tasks(builder *b, int64_t origin_ns)
     b->peer_factor = peer_factor(rank, b->change);
     b->recorded_ns = first_event_ns(rank);
     b->owed_ns = scaled(b, b->recorded_ns + rank->offset_ns - origin_ns, 1);
-    const uint32_t count = rank->steps[rank->step_count - 1].work_end;
+    const uint32_t count = rank->steps[rank->replayed_count - 1].work_end;
     for (uint32_t i = 0; i < count; i++) {
         add_pauses(b, i);
         if (trace->is_on_host && trace->work.items[i].kind == DT_TRACED_COMPUTE)
@@ -336,14 +340,14 @@ static bool read_steps(const dt_program *program, const uint32_t *marks, uint32_
 static void keep_lead(const dt_program *program, const uint32_t *marks,
                       const dt_recorded_rank *rank, int64_t *steps_ns)
 {
-    const dt_recorded_step *first = rank->steps, *last = &rank->steps[rank->step_count - 1];
+    const dt_recorded_step *first = rank->steps, *last = &rank->steps[rank->replayed_count - 1];
     int64_t lost_ns =
-        program->events[marks[rank->step_count]].end_ns - program->events[marks[1]].end_ns;
-    for (uint32_t k = 1; k < rank->step_count; k++)
+        program->events[marks[rank->replayed_count]].end_ns - program->events[marks[1]].end_ns;
+    for (uint32_t k = 1; k < rank->replayed_count; k++)
         lost_ns -= steps_ns[k];
     lost_ns -= dt_max((first->end_ns - first->host_end_ns) - (last->end_ns - last->host_end_ns), 0);
-    for (uint32_t k = 1; k < rank->step_count && lost_ns > 0; k++)
-        steps_ns[k] += lost_ns / (rank->step_count - 1);
+    for (uint32_t k = 1; k < rank->replayed_count && lost_ns > 0; k++)
+        steps_ns[k] += lost_ns / (rank->replayed_count - 1);
 }
 
 static dt_status run(builder *b, dt_arena *arena, int64_t *steps_ns, dt_error *err)
@@ -362,7 +366,7 @@ static dt_status run(builder *b, dt_arena *arena, int64_t *steps_ns, dt_error *e
     uint32_t **marks = DT_NEW(arena, uint32_t *, job->rank_count);
     for (uint32_t r = 0; r < job->rank_count && !arena->failed && !b->failed; r++) {
         b->rank = &job->ranks[r];
-        b->marks = marks[r] = DT_NEW(arena, uint32_t, b->rank->step_count + 1);
+        b->marks = marks[r] = DT_NEW(arena, uint32_t, b->rank->replayed_count + 1);
         if (b->marks)
             list_tasks(b, origin_ns);
         programs[r] = make_program(b, arena);
@@ -377,7 +381,7 @@ static dt_status run(builder *b, dt_arena *arena, int64_t *steps_ns, dt_error *e
         return DT_FAIL(err, DT_ERR_INFEASIBLE, "the times are too long to simulate");
     (void)dt_timer_run(timer);
     for (uint32_t r = 0; r < job->rank_count; steps_ns += job->ranks[r++].step_count) {
-        if (!read_steps(&programs[r], marks[r], job->ranks[r].step_count, steps_ns))
+        if (!read_steps(&programs[r], marks[r], job->ranks[r].replayed_count, steps_ns))
             return DT_FAIL(err, DT_ERR_INFEASIBLE,
                            "the ranks' collectives, as they were matched, would deadlock");
         if (job->has_backlog)

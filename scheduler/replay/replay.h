@@ -18,7 +18,8 @@ typedef struct {
 
 #define DT_NO_CHANGE ((dt_replay_change){.compute = 1, .link = 1, .host = 1, .loader = 1})
 
-/* Fills `steps_ns` with every step of every rank, in their order. Returns DT_ERR_INFEASIBLE if the
+/* Fills `steps_ns` with every step of every rank, in their order, but leaves those past a rank's
+ * `replayed_count` alone. Returns DT_ERR_INFEASIBLE if the
  * ranks would deadlock or the times overflow, with the reason as the message. */
 dt_status dt_replay(const dt_recorded_job *job, const dt_replay_change *change,
                     dt_assumption assumption, int64_t *steps_ns, dt_error *err);

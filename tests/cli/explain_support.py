@@ -20,7 +20,9 @@ class Trace:
 
     def span(self, category, name, start, end, thread=1, **arguments):
         event = {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": thread}
-        self.events.append(event | {"ts": self.clock + start, "dur": end - start, "args": arguments})
+        self.events.append(
+            event | {"ts": self.clock + start, "dur": end - start, "args": arguments}
+        )
         return self
 
     def step(self, number, start, end):
@@ -51,7 +53,9 @@ class Trace:
         return self.kernel(call, start, end, "void gemm<float>(float*)")
 
     def copy(self, call, start, end, memory="Pinned", **more):
-        return self.work("gpu_memcpy", f"Memcpy HtoD ({memory} -> Device)", call, start, end, **more)
+        return self.work(
+            "gpu_memcpy", f"Memcpy HtoD ({memory} -> Device)", call, start, end, **more
+        )
 
     def collective(self, call, start, end, name="allreduce", size=1_000_000, stream=SIDE, **more):
         arguments = {"Collective name": name, "In msg nelems": size, "Out msg nelems": size}

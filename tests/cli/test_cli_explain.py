@@ -9,7 +9,16 @@ import pytest
 from cli_support import refusal, rows, table
 from explain_support import SIDE, Trace, data_parallel, explain, predictions
 
-PARTS = "compute transfer waiting copies idle_loader idle_sync idle_host idle_unknown".split()
+PARTS = [
+    "compute",
+    "transfer",
+    "waiting",
+    "copies",
+    "idle_loader",
+    "idle_sync",
+    "idle_host",
+    "idle_unknown",
+]
 
 
 def parts(step):
@@ -196,14 +205,16 @@ def test_an_export_of_nsight_has_a_rank_for_each_process():
             process = (100 + device) << 24
             kernels = [(1000, ready, 7, 1, 1), (ready, 4_000_000, SIDE, 2, 2)]
             calls = [(1000, 1000, 1, 3), (2000, 2000, 2, 3), (3000, 4_000_000, 3, 4)]
+            columns = f"?, ?, {process}, {device}, ?, ?, ?"
             export.executemany(
-                f"insert into CUPTI_ACTIVITY_KIND_KERNEL values (?, ?, {process}, {device}, ?, ?, ?)",
-                kernels,
+                f"insert into CUPTI_ACTIVITY_KIND_KERNEL values ({columns})", kernels
             )
             export.executemany(
                 f"insert into CUPTI_ACTIVITY_KIND_RUNTIME values (?, ?, {process + 1}, ?, ?)", calls
             )
-            export.execute(f"insert into NVTX_EVENTS values (1000, 4500000, {process + 1}, 'step 8')")
+            export.execute(
+                f"insert into NVTX_EVENTS values (1000, 4500000, {process + 1}, 'step 8')"
+            )
     result = explain("run.sqlite")
     assert [(step["rank"], step["step"], parts(step)) for step in result["steps"]] == [
         (0, 8, {"compute": 999, "transfer": 1000, "waiting": 2000, "idle_sync": 500}),
@@ -217,7 +228,11 @@ def test_a_recording_of_the_collector_has_streams_and_synchronisations():
         def varint(n):
             return bytes([n & 127 | 128]) + varint(n >> 7) if n > 127 else bytes([n])
 
-        return bytes([kind, len(numbers)]) + b"".join(map(varint, (*numbers, len(text)))) + text.encode()
+        return (
+            bytes([kind, len(numbers)])
+            + b"".join(map(varint, (*numbers, len(text))))
+            + text.encode()
+        )
 
     ms, process, name, kernel, launch, push, pop, end, wait = 10**6, 1, 4, 5, 8, 9, 10, 13, 14
     records = [

@@ -23,7 +23,11 @@ def test_changes_are_ranked_by_their_gain():
 def test_changes_can_be_joined_and_repeated():
     flags = ["--what-if", "link=2x+compute=2x", "--what-if", "link=0.5x,device=H100"]
     result = explain(data_parallel(0), data_parallel(1), *flags)
-    assert predictions(result) == {"link=2x+compute=2x": 3500, "device=H100": 7000, "link=0.5x": 9000}
+    assert predictions(result) == {
+        "link=2x+compute=2x": 3500,
+        "device=H100": 7000,
+        "link=0.5x": 9000,
+    }
 
 
 def test_another_device_scales_each_kernel_by_the_model():
@@ -52,6 +56,14 @@ def test_one_rank_cannot_tell_a_slow_link_from_a_late_peer():
     assert (free["low_us"], free["step_us"], free["high_us"]) == (920, 5800, 5800)
     assert "two ranks" in even["withheld"]
     assert result["limit"] == "missing ranks"
+
+
+def test_a_stage_alone_expects_its_peers_to_change_with_it():
+    # The send shows that the receive is 4 ms of waiting.
+    trace = Trace(1, ranks=4).step(1, 0, 100).collective(0, 0, 4100, "recv", stream=MAIN)
+    trace.kernel(10, 4100, 8100).collective(20, 8100, 8200, "send", stream=MAIN)
+    [row] = explain(trace, "--what-if", "compute=2x")["what_if"]
+    assert (row["low_us"], row["step_us"], row["high_us"]) == (4200, 4200, 6200)
 
 
 def test_a_copy_from_pageable_memory_holds_the_host_up():
@@ -106,7 +118,7 @@ def random_step(rng):
 
 
 def record(program, link=1, compute=1, host=1):
-    """Runs two steps as CUDA would, with every wait known. Returns two ranks' traces, and a step."""
+    """Runs two steps as CUDA would, with every wait known. Returns two traces and a step."""
     traces, now, free = [Trace(0), Trace(1)], 0, defaultdict(int)
     for step in range(2):
         start = now

@@ -10,6 +10,7 @@ from costs_support import job, load
 COSTS = "--costs --device --network --db --require-measured --sustained --align --kernels"
 SIMULATION = f"{COSTS} --fusion --links --overlap-slowdown --memory-limit --trace"
 FLAGS = {
+    "explain": "--what-if --against --device --output",
     # Besides a run's fields, which test_cli_predict.py holds to the table's columns.
     "predict": "--table --job --list-models --db --links --overlap-slowdown --effort --csv",
     "schedule": f"{SIMULATION} --effort --output --order --bucket --graph",
@@ -22,7 +23,6 @@ FLAGS = {
     "--no-reduce",
     "multiplex": "--output --parameters --data --forward-first",
     "plan": f"{SIMULATION} --effort --output --compare --microbatches --cuts",
-    "explain": "--what-if --against --device --output",
     "report": f"{COSTS} --fusion --links --overlap-slowdown --output --reschedule --job --effort",
     "run": f"{COSTS} --backend --steps --compare --inputs --outputs --seed --replay --cuda-graph "
     "--slow-link --timeout --ranks --schedule --trace",
@@ -87,6 +87,8 @@ def make_what_the_examples_name():
     Path("traces").mkdir()
     load(*job("traces/a", [100, 200]), *job("traces/b", [100, 300], day=1))
     load("traces", "--db", "costs.db")
+    for folder, letter in (("run", "a"), ("later_run", "b")):
+        shutil.copytree("traces", folder, ignore=shutil.ignore_patterns(f"[!{letter}]*"))
     Path("matmuls.csv").write_text("device,dtype,m,n,k,time_us\nH100,bf16,64,64,64,3\n")
     Path("shapes.csv").write_text("dtype,m,n,k\nbf16,64,64,64\n")
     shutil.copy(ROOT / "tests/cli/version1/all_reduce.log", ".")

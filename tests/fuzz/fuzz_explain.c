@@ -76,9 +76,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     dt_explanation *it = calloc(1, sizeof *it);
     dt_error err;
     REQUIRE(it);
-    if (fuzz_accepted(dt_explanation_make((dt_paths){&path, 1}, dt_options_or_defaults(NULL),
-                                          &(dt_files){0}, it, &err),
-                      &err))
+    const dt_explain_task task = {{&path, 1}, .options = dt_options_or_defaults(NULL)};
+    if (fuzz_accepted(dt_explanation_make(&task, it, &err), &err))
         check_explanation(it);
     dt_explanation_free(it);
     free(it);

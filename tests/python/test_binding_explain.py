@@ -30,7 +30,7 @@ def test_it_names_the_limit_and_predicts(trace):
 
 
 def test_the_page_comes_with_the_same_result(trace, tmp_path):
-    assert dovetail.explain(trace, output=tmp_path / "page.html") == dovetail.explain(trace)
+    assert dovetail.explain(trace, output=tmp_path / "page.html") == dovetail.explain([trace])
     assert "The host limits this job" in (tmp_path / "page.html").read_text()
 
 
