@@ -180,7 +180,7 @@ static void state_communication(dt_explanation *it)
             dt_percent(exposed_ns, mean->step_ns), label_gain(it, DT_TRY_FREE_LINK).text);
 }
 
-static void state_late_rank(dt_explanation *it, const dt_late_rank *late)
+static void state_late_rank(dt_explanation *it, const dt_explained_run *run, uint32_t which)
 {
     static const char *const phrases[DT_LATE_CAUSE_COUNT][2] = {
         [DT_LATE_START] = {"starts late: its first work comes", "after a typical rank's"},
@@ -189,16 +189,20 @@ static void state_late_rank(dt_explanation *it, const dt_late_rank *late)
         [DT_LATE_LOADER] = {"waits for its data loader,", "longer in a step than a typical rank"},
         [DT_LATE_HOST] = {"has a slower host: it idles", "longer in a step than a typical rank"},
     };
-    const int64_t rank = it->run.job.ranks[late->rank].trace->rank;
+    const dt_late_rank *late = &run->late.items[which];
+    const char *opening = !it->after.job.rank_count ? "Rank"
+                          : run == &it->run         ? "Before the change, rank"
+                                                    : "After the change, rank";
+    const int64_t rank = run->job.ranks[late->rank].trace->rank;
     const dt_label awaited = dt_label_time(late->awaited_ns);
     if (late->cause == DT_LATE_CAUSE_COUNT)
         dt_notes_add(&it->conclusions,
-                     "The others wait %s a step for rank %" PRId64
-                     ", which is not slower in all: it may be waiting in another group.",
-                     awaited.text, rank);
+                     "%s %" PRId64 " is late, though not slower in all: it may be waiting in "
+                                   "another group. The others wait %s a step for it.",
+                     opening, rank, awaited.text);
     else
         dt_notes_add(&it->conclusions,
-                     "Rank %" PRId64 " %s %s %s. The others wait %s a step for it.%s", rank,
+                     "%s %" PRId64 " %s %s %s. The others wait %s a step for it.%s", opening, rank,
                      phrases[late->cause][0], dt_label_time(late->excess_ns[late->cause]).text,
                      phrases[late->cause][1], awaited.text,
                      late->cause == DT_LATE_SLOWER && it->lacks_shapes
@@ -257,10 +261,12 @@ void dt_explain_conclude(dt_explanation *it)
     const bool compares = it->after.job.rank_count > 0;
     if (compares)
         state_change(it);
+    if (it->after.late.count > 0)
+        state_late_rank(it, &it->after, 0);
     if (state_limit(it) != COMMUNICATION)
         state_communication(it);
-    for (uint32_t k = 0; k < it->late.count && k < 2; k++)
-        state_late_rank(it, &it->late.items[k]);
+    for (uint32_t k = 0; k < it->run.late.count && k < 2; k++)
+        state_late_rank(it, &it->run, k);
     state_replay(it);
     note_spread(it, &it->run, compares ? "Before: " : "");
     note_spread(it, &it->after, "After: ");

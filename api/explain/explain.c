@@ -30,7 +30,6 @@ dt_status dt_explanation_make(const dt_explain_task *task, dt_explanation *out, 
         task->progress(task->context, true, "Replaying");
     DT_TRY(dt_explain_what_ifs(out, options, err));
     DT_TRY(dt_explain_slow_kernels(out, options, err));
-    DT_TRY(dt_find_late_ranks(&out->run.job, &out->late, err));
     dt_explain_tabulate(out);
     if (against)
         dt_explain_compare(out);

@@ -25,6 +25,7 @@ typedef struct {
     int64_t median_ns;
     int64_t world_size; /* negative if not known */
     size_t step_count;  /* of all ranks, counted or not */
+    dt_late_ranks late;
 } dt_explained_run;
 
 /* The changes that are always tried, because the conclusions rest on them. */
@@ -67,7 +68,6 @@ typedef struct {
     const dt_replayed_change *shown[DT_MAX_ASKED_WHAT_IFS];
     uint32_t asked_count, shown_count;
 
-    dt_late_ranks late;
     const char *top_collective;  /* the most exposed, or NULL */
     int64_t pairwise_exposed_ns; /* of sends and receives, in a step */
     bool lacks_members;          /* of some collective */

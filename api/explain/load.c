@@ -236,5 +236,5 @@ dt_status dt_explain_load(const dt_explain_task *task, const char *prefix, dt_ex
     DT_TRY(dt_recorded_job_study(&out->job, err));
     DT_TRY(take_figures(out, err));
     note_limits(out, prefix, notes);
-    return DT_OK;
+    return dt_find_late_ranks(&out->job, &out->late, err);
 }

@@ -214,8 +214,8 @@ static void list_late_ranks(dt_explanation *it)
     dt_rows *rows = &it->tables[DT_TABLE_LATE_RANKS];
     dt_rows_columns(rows, "rank cause awaited_us later_start_us slower_us more_work_us loader_us "
                           "host_us");
-    for (const dt_late_rank *late = it->late.items; late < it->late.items + it->late.count;
-         late++) {
+    for (const dt_late_rank *late = it->run.late.items;
+         late < it->run.late.items + it->run.late.count; late++) {
         dt_rows_integer(rows, it->run.job.ranks[late->rank].trace->rank);
         dt_rows_text(rows, causes[late->cause]);
         dt_rows_time(rows, late->awaited_ns);

@@ -113,8 +113,8 @@ static void write_rank(drawing *d)
 
 static bool is_late(const dt_explanation *it, uint32_t r)
 {
-    for (uint32_t k = 0; k < it->late.count; k++)
-        if (it->late.items[k].rank == r)
+    for (uint32_t k = 0; k < it->run.late.count; k++)
+        if (it->run.late.items[k].rank == r)
             return true;
     return false;
 }

@@ -158,6 +158,13 @@ def test_what_changed_includes_idle_time():
     assert "because of compute: 2.000 ms less, led by aten.mm" in headline
 
 
+def test_a_rank_that_became_late_is_named():
+    data_parallel(0, peer_ready=7000).save("after/0.json")
+    data_parallel(1, compute=7000).save("after/1.json")
+    result = explain(data_parallel(0), data_parallel(1), "--against", "after")
+    assert result["conclusions"][1].startswith("After the change, rank 1 computes slower")
+
+
 def test_slow_kernels_come_by_the_time_lost():
     # 2 x 8192^3 flops take an H100 1.1 ms at its peak, and the small product a few microseconds.
     trace = Trace().product(2, 2, 1502, 8192).product(10, 1502, 1802, 64)

@@ -22,7 +22,7 @@ def test_the_page_shows_who_waits_for_whom(browser):
         "late",
         "notes",
     ]
-    assert "Rank 1 starts late" in text(browser, "#conclusions")
+    assert "rank 1 starts late" in text(browser, "#conclusions")
     assert "link=2x 9 ms 10.0% 10.0% to 10.0%" in text(browser, "#what-if")
     assert [colour_at(browser, "rank 0", 0, at) for at in (1500, 5500)] == ["matmul", "peers"]
     assert [colour_at(browser, "rank 1", 0, at) for at in (1500, 8500)] == ["idle", "collective"]
