@@ -34,7 +34,7 @@ static void add_slice(drawing *d, int64_t start_ns, int64_t end_ns, uint32_t ite
     page_slice slice = {dt_max(start_ns, rank->steps[0].start_ns) + shift_ns,
                         dt_min(end_ns, rank->steps[rank->step_count - 1].end_ns) + shift_ns, item,
                         tone};
-    if (d->slices.count > 0) /* the chart needs a row's slices not to overlap */
+    if (d->slices.items && d->slices.count > 0) /* the chart needs a row's slices not to overlap */
         slice.start_ns = dt_max(slice.start_ns, d->slices.items[d->slices.count - 1].end_ns);
     if (slice.end_ns > slice.start_ns)
         d->failed |= !DT_APPEND(d->slices, slice);

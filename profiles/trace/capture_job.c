@@ -150,6 +150,26 @@ static dt_traced_collective describe_collective(builder *b, const dt_device_work
         it->bytes, it->sequence, it->ranks, name, text_of(b, b->batch, it->group), 0};
 }
 
+/* `work` has its times and its launch. */
+static void add_launched(builder *b, const dt_device_work *it, dt_traced_work work)
+{
+    if (dt_work_communicates(it)) {
+        const dt_traced_collective collective = describe_collective(b, it);
+        add_work(b, work, &collective);
+        return;
+    }
+    const char *name = dt_batch_spell(&b->capture->raw, it->name);
+    if (it->kind == DT_WORK_COMPUTE) {
+        work.detail = add_kernel(b, name ? name : "unnamed", it->range);
+    } else {
+        work.kind = DT_TRACED_COPY;
+        work.detail = add_kernel(b, name ? name : "copy or fill", DT_NONE);
+    }
+    if (it->kind == DT_WORK_TRANSFER && !(name && strstr(name, "Pinned")))
+        work.traits |= DT_LAUNCH_MAY_BLOCK;
+    add_work(b, work, NULL);
+}
+
 /* Goes backwards through the order of issue, so that work whose call was not recorded can be placed
  * no later than the call after it. */
 static void add_device_work(builder *b, uint16_t device)
@@ -161,7 +181,6 @@ static void add_device_work(builder *b, uint16_t device)
         if (it->device != device || is_stray(b, it->start_ns, it->end_ns))
             continue;
         const dt_mark *call = find_call(b, it->correlation);
-        const char *name = dt_batch_spell(&capture->raw, it->name);
         dt_traced_work work = {it->start_ns, it->end_ns, .stream = it->stream};
         work.call_ns = next_call_ns = call ? call->start_ns : dt_min(next_call_ns, it->start_ns);
         work.return_ns = call ? call->end_ns : work.call_ns;
@@ -170,20 +189,7 @@ static void add_device_work(builder *b, uint16_t device)
                                                            : 0;
         if (call)
             b->is_own[call->thread] = true;
-        if (dt_work_communicates(it)) {
-            const dt_traced_collective collective = describe_collective(b, it);
-            add_work(b, work, &collective);
-            continue;
-        }
-        if (it->kind == DT_WORK_TRANSFER && !(name && strstr(name, "Pinned")))
-            work.traits |= DT_LAUNCH_MAY_BLOCK;
-        work.kind = it->kind == DT_WORK_COMPUTE ? DT_TRACED_COMPUTE : DT_TRACED_COPY;
-        name = name                           ? name
-               : it->kind == DT_WORK_COMPUTE  ? "unnamed"
-               : it->kind == DT_WORK_TRANSFER ? "copy"
-                                              : "copy or fill";
-        work.detail = add_kernel(b, name, it->kind == DT_WORK_COMPUTE ? it->range : DT_NONE);
-        add_work(b, work, NULL);
+        add_launched(b, it, work);
     }
 }
 

@@ -15,6 +15,7 @@ enum {
     OVERLAP_NS = 3000,      /* by which work may seem to start before its cause has ended */
     LEAST_DELAY_NS = 10000, /* that calls for a cause */
     MOST_SKEW_NS = 200000,  /* between the clocks of the host and the device */
+    LONG_COPY_CALL_NS = 100000,
     LEAST_GLOO_WAIT_NS = 200000,
     DEEP_QUEUE = 256,   /* launches; CUDA holds about a thousand, with their events */
     HELD_PER_WAIT = 64, /* of the launches that a full queue holds up, one waits for them all */
@@ -164,7 +165,7 @@ static uint32_t find_cause(const inference *s, const dt_traced_work *it, int64_t
 static void take_blocking_copy(inference *s, uint32_t i, int64_t free_ns)
 {
     dt_traced_work *it = &s->work[i];
-    const bool is_long = it->return_ns - it->call_ns > 2 * DT_USUAL_DELAY_NS;
+    const bool is_long = it->return_ns - it->call_ns > LONG_COPY_CALL_NS;
     if (it->kind != DT_TRACED_COPY || it->end_ns > it->return_ns ||
         it->traits & DT_LAUNCH_OF_GRAPH || !(is_long || it->traits & DT_LAUNCH_MAY_BLOCK) ||
         (i + 1 < s->count && it[1].call_ns < it->end_ns))
@@ -350,7 +351,7 @@ bool dt_infer_dependencies(dt_recorded_rank *rank, const dt_job_trace *job, dt_a
                    .count = (uint32_t)rank->trace->work.count,
                    .stream_count = rank->trace->stream_count};
     survey(&s, scratch);
-    if (scratch->failed)
+    if (!s.streams.starts || scratch->failed)
         return false;
     (rank->trace->is_on_host ? follow_gloo : follow_device)(&s);
     assume_consumers(&s, job);
