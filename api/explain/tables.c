@@ -179,6 +179,9 @@ static bool total_rank(dt_explanation *it, const dt_recorded_rank *rank, collect
             return false;
         add_call(&all->sums.items[number], &it->run.job.trace, rank, c);
         all->pairwise_ns += own->is_pairwise ? (double)own->exposed_ns : 0;
+        if (call->bytes < 0)
+            dt_notes_add_once(&it->notes, "Some collectives have no recorded size, so a link's "
+                                          "speed may bear on all of their time or on none.");
         it->lacks_members |= !own->is_complete;
     }
     return true;

@@ -72,7 +72,7 @@ def job_of(file: str) -> str:
 
 
 def what_if(report: Report, change: str) -> Report:
-    return next(row for row in report["what_if"] if row["change"] == change)
+    return dict(next(row for row in report["what_if"] if row["change"] == change))
 
 
 def check_steps(bench: Bench) -> None:

@@ -228,6 +228,7 @@ def test_an_export_of_nsight_has_a_rank_for_each_process():
         (1, 8, {"compute": 2999, "transfer": 1000, "idle_sync": 500}),
     ]
     assert result["late_ranks"][0]["cause"] == "computes slower"
+    assert "no recorded size" in notes(result)
 
 
 def test_a_recording_of_the_collector_has_streams_and_synchronisations():
