@@ -85,7 +85,7 @@ static dt_status read_file(loader *l, const dt_found_file *file, dt_error *err)
     dt_profile profile;
     const dt_status status = dt_profile_read(&request, &profile, err);
     const dt_profile_kind kind = profile.kind;
-    const bool is_merged = false; /* SHIM */
+    const bool is_merged = profile.trace.shares_correlations;
     dt_profile_free(&profile);
     const bool is_trace =
         kind == DT_PROFILE_KINETO || kind == DT_PROFILE_NSIGHT || kind == DT_PROFILE_CUPTI;

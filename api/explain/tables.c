@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define dt_rows_unknown(r) dt_rows_text(r, NULL) /* SHIM */
 const dt_figure_name dt_time_part_names[DT_PART_COUNT] = {
     [DT_PART_COMPUTE] = {"compute_us", "compute"},
     [DT_PART_TRANSFER] = {"transfer_us", "exposed communication"},
