@@ -357,9 +357,23 @@ static void warn(const dt_import_request *request, bool is_due, const char *text
         request->warn(request->context, text);
 }
 
+/* Then the job ran on a GPU, and its operators must not pass for compute. */
+static bool lacks_launched_kernels(const dt_capture *capture)
+{
+    for (size_t i = 0; i < capture->marks.count && capture->work.count == 0; i++)
+        if (capture->marks.items[i].role == DT_MARK_CALL &&
+            capture->marks.items[i].kind >= DT_CALL_LAUNCH)
+            return true;
+    return false;
+}
+
 dt_status dt_capture_add_to_job(dt_capture *capture, const dt_import_request *request,
                                 dt_batch *batch, dt_error *err)
 {
+    if (lacks_launched_kernels(capture))
+        return DT_BAD_INPUT(
+            err,
+            "kernels were launched, but none was recorded; the profiler could not trace the GPU");
     builder b = {
         .capture = capture,
         .batch = batch,

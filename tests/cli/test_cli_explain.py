@@ -288,6 +288,8 @@ def test_a_time_that_was_not_collected_is_left_out_with_a_note():
         (["missing.json"], 1, "missing.json"),
         (["cut.json"], 1, "cut.json: "),
         (["empty.json"], 1, "empty.json: the trace holds neither kernels nor operators"),
+        (["merged.json"], 1, "merged.json: this joins the traces of several processes"),
+        (["blind.json"], 1, "blind.json: kernels were launched, but none was recorded"),
         (["nothing"], 1, "nothing holds no trace"),
         (["0.json", "0.json"], 1, "are both of rank 0"),
         (["0.json", "large.json"], 1, "of a job of 2 ranks, but large.json of one of 8"),
@@ -305,5 +307,8 @@ def test_bad_input_is_refused(words, status, message):
     Path("cut.json").write_text(Path(data_parallel(0).save("0.json")).read_text()[:-50])
     Trace().step(1, 0, 5).save("empty.json")
     Trace(1, ranks=8).kernel(0, 0, 5).save("large.json")
+    merged = Trace().kernel(0, 0, 5)
+    merged.span("cuda_runtime", "cudaLaunchKernel", 1, 2, 9, correlation=1).save("merged.json")
+    Trace().span("cpu_op", "aten::mm", 0, 9).sync(1, 2, "cudaLaunchKernel").save("blind.json")
     Path("nothing").mkdir()
     assert message in refusal("explain", *words, status=status)
