@@ -32,7 +32,7 @@ Report = dict[str, Any]
 PARTS = ["compute", "exposed_communication", "copies"]
 PARTS += ["idle_loader", "idle_sync", "idle_host", "idle_unknown"]
 INCOMPLETE = ["a100-graphs-triton", "sampled-128"]
-MBIT_PER_S = [250, 500, 1000, 2000]
+MBIT_PER_S = [100, 200, 400, 800]  # much faster, and the cores limit gloo rather than the link
 LARGE_RANKS, LARGE_BYTES = 64, 10**8
 ROUNDS = 2
 
@@ -253,7 +253,9 @@ def check_memory(bench: Bench) -> None:
     bench.verdict.at_most(f"MiB for {LARGE_RANKS} ranks of 100 MB", mib, 1024, "measured")
     is_whole = len(run.report["steps"]) == LARGE_RANKS * steps
     is_replayed = not run.report["replay"]["refusal"]
-    bench.verdict.all_hold("All their steps are replayed", [is_whole and is_replayed], "measured")
+    bench.verdict.all_hold(
+        "Runs with every step, and a replay", [is_whole and is_replayed], "measured"
+    )
 
 
 def main() -> int:
