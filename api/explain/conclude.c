@@ -198,7 +198,7 @@ static void state_late_rank(dt_explanation *it, const dt_explained_run *run, uin
     if (late->cause == DT_LATE_CAUSE_COUNT)
         dt_notes_add(&it->conclusions,
                      "%s %" PRId64 " is late, though not slower in all: it may be waiting in "
-                                   "another group. The others wait %s a step for it.",
+                     "another group. The others wait %s a step for it.",
                      opening, rank, awaited.text);
     else
         dt_notes_add(&it->conclusions,
