@@ -277,8 +277,9 @@ dt_status dt_graph_read_input(dt_input *input, const char *path, dt_graph **out,
     dt_chunk start;
     DT_TRY(dt_input_peek(input, &start, err));
     if (dt_starts_like_trace(start) && !dt_chunk_holds(start, "\"nodes\""))
-        return DT_BAD_INPUT(err, "this is a profiler's trace, not a graph; 'dovetail import' adds "
-                                 "its times to the cost database");
+        return DT_BAD_INPUT(err, "this is a profiler's trace, not a graph; 'dovetail explain' says "
+                                 "where its step goes, and 'dovetail import' adds its times to the "
+                                 "cost database");
     dt_status status = dt_json_read(input, &nodes, document, root, err);
     if (status == DT_OK)
         status = dt_graph_reader_take(&reader, root, out, err);

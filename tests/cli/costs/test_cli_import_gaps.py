@@ -124,7 +124,9 @@ def test_a_device_s_file_of_any_name_is_found_beside_a_table():
 def test_a_trace_is_no_graph():
     path = Trace().matmul(0, 5).save("t.json")
     for command in ("schedule", "estimate", "check"):
-        assert "'dovetail import'" in refusal(command, path)
+        message = refusal(command, path)
+        assert "'dovetail explain'" in message
+        assert "'dovetail import'" in message
 
 
 @pytest.mark.parametrize(
