@@ -47,6 +47,8 @@ static void compare_parts(dt_explanation *it)
         const uint32_t part = dt_heap_pop(&order).task;
         add_row(rows, dt_time_part_names[part].label, sides[0].parts_ns[part],
                 sides[1].parts_ns[part]);
+        it->opposite_part = (dt_time_part)part;
+        it->opposite_change_ns = sides[1].parts_ns[part] - sides[0].parts_ns[part];
     }
 }
 

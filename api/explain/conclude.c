@@ -98,6 +98,16 @@ static void measure_causes(const dt_explanation *it, int64_t times_ns[CAUSE_COUN
     times_ns[COMPUTE] = parts_ns[DT_PART_COMPUTE];
 }
 
+/* For a job with two limits at once, where removing either alone gains nothing. */
+static cause longest_cause(const int64_t times_ns[CAUSE_COUNT])
+{
+    static const cause others[] = {HOST, LOADER, COMMUNICATION};
+    cause longest = COMPUTE;
+    for (size_t k = 0; k < DT_COUNT(others); k++)
+        longest = times_ns[others[k]] > times_ns[longest] ? others[k] : longest;
+    return longest;
+}
+
 static cause find_limit(const dt_explanation *it, const int64_t times_ns[CAUSE_COUNT])
 {
     const int64_t step_ns = it->run.mean.step_ns;
@@ -108,7 +118,8 @@ static cause find_limit(const dt_explanation *it, const int64_t times_ns[CAUSE_C
     const bool syncs_suffice =
         has_figures(it, DT_TRY_SYNC) && 3 * weights_ns[SYNC] >= 2 * weights_ns[HOST];
     weights_ns[SYNC] = syncs_suffice ? weights_ns[HOST] + 1 : 0;
-    weights_ns[PIPELINE] -= has_figures(it, DT_TRY_FREE_LINK) ? weights_ns[COMMUNICATION] : -1;
+    if (times_ns[PIPELINE] > 0)
+        weights_ns[PIPELINE] -= has_figures(it, DT_TRY_FREE_LINK) ? weights_ns[COMMUNICATION] : -1;
     weights_ns[MISSING_RANKS] =
         it->lacks_members && has_figures(it, DT_TRY_FREE_LINK)
             ? dt_min(times_ns[MISSING_RANKS], step_ns - it->usual[DT_TRY_FREE_LINK].low_ns) -
@@ -117,8 +128,9 @@ static cause find_limit(const dt_explanation *it, const int64_t times_ns[CAUSE_C
     cause largest = HOST;
     for (int k = 0; k < COMPUTE; k++)
         largest = weights_ns[k] > weights_ns[largest] ? (cause)k : largest;
-    return weights_ns[largest] < step_ns / 10 && 2 * times_ns[COMPUTE] > step_ns ? COMPUTE
-                                                                                 : largest;
+    if (weights_ns[largest] < step_ns / 10 && 2 * times_ns[COMPUTE] > step_ns)
+        return COMPUTE;
+    return weights_ns[largest] > step_ns / 100 ? largest : longest_cause(times_ns);
 }
 
 /* Such as "12 to 15%". */
@@ -144,6 +156,28 @@ static bool is_fsdp(const dt_explanation *it)
                                   strcmp(it->top_collective, "reduce_scatter") == 0);
 }
 
+/* Why removing the limit gains far less than its share of the step; or "". */
+static const char *next_limit(const dt_explanation *it, cause limit, int64_t time_ns)
+{
+    if (limit == COMPUTE && gain_ns(it, DT_TRY_COMPUTE) < time_ns / 4)
+        return it->top_collective ? ", as the host or the link would then limit it"
+                                  : ", as the host would then limit it";
+    if (limit == COMMUNICATION && gain_ns(it, DT_TRY_FREE_LINK) < time_ns / 2)
+        return ", as the host or a late rank would then limit it";
+    return "";
+}
+
+static const char *further_advice(const dt_explanation *it, cause limit)
+{
+    if (limit == COMMUNICATION && is_fsdp(it))
+        return " For FSDP2, dovetail.torch.tune_fsdp() chooses the prefetching.";
+    if (limit == HOST && it->run.job.ranks[0].trace->has_python_calls)
+        return " But first record again without with_stack, which may be what slows the host.";
+    if (limit == HOST && !it->usual[DT_TRY_LOADER].name[0])
+        return " The trace shows no DataLoader, so any other wait for data counts as the host's.";
+    return "";
+}
+
 static cause state_limit(dt_explanation *it)
 {
     const int64_t step_ns = it->run.mean.step_ns;
@@ -156,16 +190,12 @@ static cause state_limit(dt_explanation *it)
                  it->after.job.rank_count ? " before the change" : "",
                  is_python ? "no operator runs" : causes[limit].symptom,
                  dt_percent(times_ns[limit], step_ns), dt_label_time(step_ns).text);
-    const bool meets_host = limit == COMPUTE && gain_ns(it, DT_TRY_COMPUTE) < times_ns[COMPUTE] / 4;
     char gain[160] = "";
     if (has_figures(it, causes[limit].proof))
         (void)snprintf(gain, sizeof gain, "%s would shorten the step by %s%s. ",
                        causes[limit].premise, label_gain(it, causes[limit].proof).text,
-                       meets_host ? ", as the host or the link would then limit it" : "");
-    dt_notes_add(&it->conclusions, "%s%s%s", gain, causes[limit].advice,
-                 limit == COMMUNICATION && is_fsdp(it)
-                     ? " For FSDP2, dovetail.torch.tune_fsdp() chooses the prefetching."
-                     : "");
+                       next_limit(it, limit, times_ns[limit]));
+    dt_notes_add(&it->conclusions, "%s%s%s", gain, causes[limit].advice, further_advice(it, limit));
     return limit;
 }
 
@@ -178,6 +208,17 @@ static void state_communication(dt_explanation *it)
             &it->conclusions,
             "Collectives are exposed for %.0f%% of the step, and a free link would gain %s.",
             dt_percent(exposed_ns, mean->step_ns), label_gain(it, DT_TRY_FREE_LINK).text);
+}
+
+/* What else could look like this cause; or "". */
+static const char *doubt_about(const dt_explanation *it, const dt_explained_run *run,
+                               dt_late_cause why)
+{
+    if (why == DT_LATE_WORK && run->mean.parts_ns[DT_PART_UNKNOWN] > run->mean.step_ns / 10)
+        return " Kernels that the other traces lack would look the same.";
+    return why == DT_LATE_SLOWER && it->lacks_shapes
+               ? " Without shapes, larger inputs would look the same."
+               : "";
 }
 
 static void state_late_rank(dt_explanation *it, const dt_explained_run *run, uint32_t which)
@@ -204,10 +245,7 @@ static void state_late_rank(dt_explanation *it, const dt_explained_run *run, uin
         dt_notes_add(&it->conclusions,
                      "%s %" PRId64 " %s %s %s. The others wait %s a step for it.%s", opening, rank,
                      phrases[late->cause][0], dt_label_time(late->excess_ns[late->cause]).text,
-                     phrases[late->cause][1], awaited.text,
-                     late->cause == DT_LATE_SLOWER && it->lacks_shapes
-                         ? " Without shapes, larger inputs would look the same."
-                         : "");
+                     phrases[late->cause][1], awaited.text, doubt_about(it, run, late->cause));
 }
 
 static void state_change(dt_explanation *it)
@@ -222,16 +260,23 @@ static void state_change(dt_explanation *it)
                                                         "idling without a known cause"};
     const int64_t before_ns = it->run.mean.step_ns, after_ns = it->after.mean.step_ns;
     const bool names_operator = it->top_part == DT_PART_COMPUTE && it->top_change;
+    char offset[120] = "";
+    if ((it->opposite_change_ns < 0) != (it->top_part_change_ns < 0) &&
+        llabs(it->opposite_change_ns) > llabs(it->top_part_change_ns) / 4)
+        (void)snprintf(offset, sizeof offset, " That is partly offset by %s: %s %s.",
+                       culprits[it->opposite_part],
+                       dt_label_time(llabs(it->opposite_change_ns)).text,
+                       it->opposite_change_ns > 0 ? "more" : "less");
     if (llabs(after_ns - before_ns) <= before_ns / 200)
         dt_notes_add(&it->conclusions, "The step has hardly changed: from %s to %s.",
                      dt_label_time(before_ns).text, dt_label_time(after_ns).text);
     else
         dt_notes_add(&it->conclusions,
-                     "The step went from %s to %s, mainly because of %s: %s %s%s%.100s.",
+                     "The step went from %s to %s, mainly because of %s: %s %s%s%.100s.%s",
                      dt_label_time(before_ns).text, dt_label_time(after_ns).text,
                      culprits[it->top_part], dt_label_time(llabs(it->top_part_change_ns)).text,
                      after_ns > before_ns ? "more" : "less", names_operator ? ", led by " : "",
-                     names_operator ? it->top_change : "");
+                     names_operator ? it->top_change : "", offset);
 }
 
 static void state_replay(dt_explanation *it)

@@ -75,8 +75,8 @@ typedef struct {
     const char *limit; /* a word for what limits the job */
 
     /* What changed most, in the direction of the whole step. */
-    dt_time_part top_part;
-    int64_t top_part_change_ns;
+    dt_time_part top_part, opposite_part; /* the latter changed most the other way */
+    int64_t top_part_change_ns, opposite_change_ns;
     const char *top_change; /* an operator, or NULL */
 
     dt_rows tables[DT_EXPLAIN_TABLE_COUNT];

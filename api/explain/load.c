@@ -95,6 +95,9 @@ static dt_status read_file(loader *l, const dt_found_file *file, dt_error *err)
         return DT_BAD_INPUT(err,
                             "this joins the traces of several processes, whose launches cannot "
                             "be told apart; give each rank's own file");
+    const char *extension = strrchr(file->path, '.');
+    if (!is_trace && file->is_named && extension && strcmp(extension, ".nsys-rep") == 0)
+        return DT_BAD_INPUT(err, "export it first: nsys export --type sqlite --include-blobs=true");
     if (trace->ranks.count > first)
         drop_side_devices(l, first);
     else if (!file->is_named)
@@ -136,8 +139,9 @@ static bool rank_comes_before(const void *left, const void *right)
     return a->rank != b->rank ? a->rank < b->rank : a->path < b->path;
 }
 
-static dt_status number_ranks(dt_explained_run *run, const char *prefix, dt_notes *notes,
-                              dt_error *err)
+/* `advice` is for files that cannot be of one run. */
+static dt_status number_ranks(dt_explained_run *run, const char *prefix, const char *advice,
+                              dt_notes *notes, dt_error *err)
 {
     dt_job_trace *trace = &run->job.trace;
     dt_rank_trace *ranks = trace->ranks.items;
@@ -150,7 +154,8 @@ static dt_status number_ranks(dt_explained_run *run, const char *prefix, dt_note
     if (last > last_stated && trace->ranks.count > 1)
         dt_notes_add(notes,
                      "%sDevices whose traces state no rank are taken for ranks %" PRId64
-                     " and up of one job, in the order of their files.",
+                     " and up of one job, in the order of their files. To compare two runs, use "
+                     "--against.",
                      prefix, last_stated + 1);
     dt_sort_in_place(ranks, trace->ranks.count, sizeof *ranks, rank_comes_before);
     run->world_size = ranks[0].world_size;
@@ -160,13 +165,12 @@ static dt_status number_ranks(dt_explained_run *run, const char *prefix, dt_note
         if (it->rank == it[-1].rank)
             return DT_BAD_INPUT(err,
                                 "%s and %s are both of rank %" PRId64 "; give one trace for each "
-                                "rank, or compare two runs with --against",
-                                other, path, it->rank);
+                                "rank, or %s",
+                                other, path, it->rank, advice);
         if (it->world_size > 0 && run->world_size > 0 && it->world_size != run->world_size)
-            return DT_BAD_INPUT(err,
-                                "%s is of a job of %" PRId64 " ranks, but %s of one of %" PRId64
-                                "; compare two runs with --against",
-                                other, run->world_size, path, it->world_size);
+            return DT_BAD_INPUT(
+                err, "%s is of a job of %" PRId64 " ranks, but %s of one of %" PRId64 "; %s", other,
+                run->world_size, path, it->world_size, advice);
         run->world_size = dt_max(run->world_size, it->world_size);
     }
     return DT_OK;
@@ -187,6 +191,9 @@ static dt_status take_figures(dt_explained_run *run, dt_error *err)
     }
     run->median_ns = dt_median(steps_ns, count);
     run->mean = dt_mean_step(job->ranks, job->rank_count);
+    if (run->mean.step_ns == 0)
+        return DT_BAD_INPUT(err, "%s: the steps take no time",
+                            dt_job_trace_spell(&job->trace, job->ranks[0].trace->path));
     return DT_OK;
 }
 
@@ -194,10 +201,23 @@ static void note_limits(const dt_explained_run *run, const char *prefix, dt_note
 {
     const dt_recorded_job *job = &run->job;
     bool lacks_marks = false, is_on_host = false;
-    for (uint32_t r = 0; r < job->rank_count; r++) {
-        lacks_marks |= job->ranks[r].steps[0].number < 0;
-        is_on_host |= job->ranks[r].trace->is_on_host;
+    int64_t first_step = INT64_MIN, last_step = INT64_MAX; /* that all ranks have */
+    for (const dt_recorded_rank *it = job->ranks; it < job->ranks + job->rank_count; it++) {
+        lacks_marks |= it->steps[0].number < 0;
+        is_on_host |= it->trace->is_on_host;
+        int64_t least = INT64_MAX, most = INT64_MIN;
+        for (uint32_t k = 0; k < it->step_count; k++) {
+            least = dt_min(least, it->steps[k].number);
+            most = dt_max(most, it->steps[k].number);
+        }
+        first_step = dt_max(first_step, least);
+        last_step = dt_min(last_step, most);
     }
+    if (!lacks_marks && first_step > last_step)
+        dt_notes_add(notes,
+                     "%sThe ranks have no step in common, so their traces may be of different runs "
+                     "or profiling windows.",
+                     prefix);
     if (lacks_marks)
         dt_notes_add(notes,
                      "%sThere are no step marks, so the whole recording counts as one step. Call "
@@ -206,14 +226,18 @@ static void note_limits(const dt_explained_run *run, const char *prefix, dt_note
     if (is_on_host)
         dt_notes_add(notes,
                      "%sNo work on a GPU was recorded, so operators on the CPU count as compute, "
-                     "and the time between them as the host's.",
+                     "and the time between them as the host's. If the job has a GPU, record its "
+                     "activity too.",
                      prefix);
     if (job->has_backlog)
         dt_notes_add(
             notes, "%sThe first step also holds work from before its mark, so means leave it out.",
             prefix);
     if (job->counted_steps + (job->has_backlog ? job->rank_count : 0) < run->step_count)
-        dt_notes_add(notes, "%sMeans leave out the steps in which nothing was launched.", prefix);
+        dt_notes_add(notes,
+                     "%sMeans leave out the steps in which nothing was launched, and those that "
+                     "hold the time of steps that were not recorded.",
+                     prefix);
 }
 
 dt_status dt_explain_load(const dt_explain_task *task, const char *prefix, dt_explained_run *out,
@@ -232,7 +256,10 @@ dt_status dt_explain_load(const dt_explain_task *task, const char *prefix, dt_ex
     DT_TRY(status);
     if (out->job.trace.ranks.count == 0)
         return DT_BAD_INPUT(err, "%s holds no trace with kernels or operators", paths.items[0]);
-    DT_TRY(number_ranks(out, prefix, notes, err));
+    const char *advice = dt_options_text(task->options, "against")
+                             ? "put each run in a folder, since --against takes only one path"
+                             : "compare two runs with --against";
+    DT_TRY(number_ranks(out, prefix, advice, notes, err));
     DT_TRY(dt_recorded_job_study(&out->job, err));
     DT_TRY(take_figures(out, err));
     note_limits(out, prefix, notes);

@@ -140,9 +140,15 @@ static void add_collective_row(dt_explanation *it, const collective_total *sum)
     const dt_job_trace *trace = &it->run.job.trace;
     const double steps = it->run.job.counted_steps;
     dt_rows *rows = &it->tables[DT_TABLE_COLLECTIVES];
-    dt_rows_text(rows, dt_job_trace_spell(trace, sum->first->group));
+    if (sum->first->group != DT_NONE)
+        dt_rows_text(rows, dt_job_trace_spell(trace, sum->first->group));
+    else
+        dt_rows_unknown(rows);
     dt_rows_long_text(rows, dt_job_trace_spell(trace, sum->first->name));
-    dt_rows_count(rows, sum->first->ranks);
+    if (sum->first->ranks >= 0)
+        dt_rows_count(rows, sum->first->ranks);
+    else
+        dt_rows_unknown(rows);
     dt_rows_real(rows, sum->calls / steps, 1);
     dt_rows_time(rows, dt_nearest(sum->exposed_ns / steps));
     dt_rows_time(rows, dt_nearest(sum->time_ns / steps));

@@ -70,6 +70,7 @@ typedef struct {
     int64_t rank, world_size; /* negative if the trace does not say */
     uint32_t path, device;    /* texts */
     bool is_on_host;          /* no GPU work was recorded */
+    bool has_python_calls;    /* the profiler traced them, which slows the host */
     uint32_t stream_count;
     DT_VECTOR(dt_traced_work) work; /* in the order of their calls, which each stream keeps */
     DT_VECTOR(dt_traced_collective) collectives; /* likewise */

@@ -380,6 +380,7 @@ static category category_of(const dt_kineto_events *events)
     for (size_t i = 0; i < DT_COUNT(categories); i++)
         if (same_word(word, categories[i].word))
             return categories[i].meaning;
+    events->capture->has_python_calls |= same_word(word, (dt_chunk)WORD("python_function"));
     return OTHER;
 }
 

@@ -131,6 +131,7 @@ typedef struct {
 
     DT_VECTOR(dt_mark) marks;
     bool is_for_job, has_excess_streams; /* a reader sets the first, from its request */
+    bool has_python_calls;               /* the profiler traced them, which slows the host */
 
     int64_t base_ns;           /* from 1970 to the events' time 0 */
     int64_t first_ns, last_ns; /* of all events; the first is the greater while there are none */

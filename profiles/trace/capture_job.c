@@ -331,6 +331,7 @@ static void add_rank(builder *b, uint16_t device, const char *path)
     const dt_recording recording = b->batch->recordings.items[device];
     b->rank = (dt_rank_trace){recording.rank, recording.world_size,
                               .is_on_host = capture->work.count == 0};
+    b->rank.has_python_calls = capture->has_python_calls;
     b->rank.path = dt_job_trace_text(b->job, path);
     b->rank.device = b->rank.is_on_host ? DT_NONE : text_of(b, b->batch, recording.device);
     memset(b->is_own, b->rank.is_on_host, capture->threads.count);
@@ -404,6 +405,8 @@ dt_status dt_capture_add_to_job(dt_capture *capture, const dt_import_request *re
     for (size_t i = 0; i < capture->ranges.count && capture->work.count > 0; i++)
         has_gloo |= is_gloo(&b, &capture->ranges.items[i]);
     warn(request, has_gloo, "beside a GPU's work, gloo's collectives count as the host's time");
+    warn(request, capture->has_python_calls,
+         "Python's calls were traced (with_stack), which slows the host");
     warn(request, b.has_strays, "events more than 27 hours away from the others are left out");
     warn(request, capture->has_excess_streams, "a device's streams after the 255th count as one");
     return b.job->failed ? DT_NO_MEMORY(err) : dt_batch_status(batch, err);

@@ -77,13 +77,13 @@ static void blame_arrivals(const dt_recorded_job *job, arrival *arrivals, rank_m
         const dt_recorded_rank *rank = &job->ranks[r];
         for (size_t c = 0; c < rank->trace->collectives.count; c++) {
             const dt_recorded_collective *own = &rank->collectives[c];
-            if (own->instance == DT_NONE || own->is_pairwise || !dt_is_counted(rank, own->step))
+            if (own->instance == DT_NONE || own->is_pairwise)
                 continue;
             const uint32_t work = rank->trace->collectives.items[c].work;
             const int64_t waited_ns = dt_traced_ns(&rank->trace->work.items[work]) - own->net_ns;
             arrival *it = &arrivals[own->instance];
             it->member_count++;
-            it->waited_ns += (double)waited_ns;
+            it->waited_ns += dt_is_counted(rank, own->step) ? (double)waited_ns : 0;
             it->last_rank = waited_ns == 0 ? r : it->last_rank;
         }
     }

@@ -34,6 +34,7 @@ typedef struct {
     int64_t parts_ns[DT_PART_COUNT];
     uint32_t work_end;    /* work from this number on belongs to later steps */
     bool is_counted;      /* in means: it is neither empty nor holds much of an earlier step */
+    bool follows_gap;     /* it holds the time of steps that were not recorded */
     bool is_wait_unknown; /* it has collectives, and no other rank's side of any */
 } dt_recorded_step;
 

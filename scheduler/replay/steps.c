@@ -29,6 +29,13 @@ static void take_whole_recording(dt_recorded_rank *rank)
     rank->steps[rank->step_count++] = step;
 }
 
+/* Numbers alone may skip, as where they count samples, so a long pause must come with that. */
+static bool follows_gap(const dt_recorded_step *step, const dt_recorded_step *before)
+{
+    return step->number > before->number + 1 &&
+           step->start_ns - before->end_ns > (step->host_end_ns - step->start_ns) / 2;
+}
+
 static void find_ends(dt_recorded_rank *rank)
 {
     const dt_rank_trace *trace = rank->trace;
@@ -36,6 +43,7 @@ static void find_ends(dt_recorded_rank *rank)
     uint32_t next = 0;
     for (uint32_t k = 0; k < rank->step_count; k++) {
         dt_recorded_step *step = &rank->steps[k];
+        step->follows_gap = k > 0 && follows_gap(step, step - 1);
         step->start_ns = end_ns;
         end_ns = dt_max(end_ns, step->host_end_ns);
         for (; next < trace->work.count &&
@@ -69,8 +77,12 @@ static bool has_backlog(const dt_recorded_rank *rank)
 static uint32_t count_steps(dt_recorded_rank *rank, bool skips_first)
 {
     uint32_t count = 0;
-    for (uint32_t k = skips_first; k < rank->step_count; k++)
-        count += rank->steps[k].is_counted = rank->steps[k].work_end > dt_step_work(rank, k);
+    for (uint32_t k = skips_first; k < rank->step_count; k++) {
+        dt_recorded_step *step = &rank->steps[k];
+        const uint32_t first = dt_step_work(rank, k);
+        step->follows_gap &= first > 0; /* so that some step is left to count */
+        count += step->is_counted = step->work_end > first && !step->follows_gap;
+    }
     return count;
 }
 

@@ -88,7 +88,7 @@ def check_steps(bench: Bench) -> None:
             errors = [abs(it[column] - float(row[column])) for it in found for column in columns]
             agreeing.append(len(found) == 2 and max(errors) <= 1)
             sums = [sum(it[f"{part}_us"] for part in PARTS) - it["step_us"] for it in found]
-            adding_up.append(all(abs(off) < 0.001 for off in sums))
+            adding_up.append(bool(sums) and all(abs(off) < 0.001 for off in sums))
             if not agreeing[-1]:
                 print(f"{file}, step {row['step']}: {found}")
     bench.verdict.all_hold("Rows of steps.csv that agree within 1 us", agreeing, "measured")
@@ -97,7 +97,7 @@ def check_steps(bench: Bench) -> None:
 
 def check_replay(bench: Bench) -> None:
     print(f"{'unchanged replay':<26}{'mean error':>11}{'worst':>8}{'unexplained':>13}")
-    errors, refusals = [], []
+    errors, refusals, acceptances = [], [], []
     for job in sorted({job_of(row["file"]) for row in bench.rows} | set(INCOMPLETE)):
         # The ranks of a job are replayed together, and each alone.
         runs = [bench.jobs[job], *([path] for path in bench.jobs[job] if bench.jobs[job] != [path])]
@@ -109,11 +109,14 @@ def check_replay(bench: Bench) -> None:
             name = job if len(paths) > 1 else Path(paths[0]).name.removesuffix(".json.gz")
             print(f"{name:<26}{statistics.mean(off):>11.2%}{max(off):>8.2%}{unexplained:>13.2%}")
             if job in INCOMPLETE:
-                refusals.append(bool(refusal) and all(it["withheld"] for it in report["what_if"]))
+                withheld = {bool(it["withheld"]) for it in report["what_if"]}
+                refusals.append(bool(refusal) and withheld == {True})
             else:
+                acceptances.append(not refusal)
                 errors.append(100 * statistics.mean(off))
     what = "Mean error of an unchanged replay on the worst trace, %"
     bench.verdict.at_most(what, max(errors), 3, "measured")
+    bench.verdict.all_hold("Complete traces that get what-ifs", acceptances, "measured")
     what = "Incomplete traces that say why they cannot be replayed"
     bench.verdict.all_hold(what, refusals, "measured")
 
@@ -132,13 +135,15 @@ def check_findings(bench: Bench) -> None:
     forth, back = bench.explain(slow, "--against", fast), bench.explain(fast, "--against", slow)
     blames = ["data loader" in report["conclusions"][0] for report in (forth, back)]
     verdict.all_hold("The loader is blamed between the ResNet runs, both ways", blames, "measured")
-    # Two of the faster run's six steps have a stall of 40 ms that is not the loader's.
+    # The median is judged. In two of the faster run's six steps the host loses about 40 and 55 ms
+    # outside the loader, which nothing in the slower run foretells.
     predicted, measured = what_if(forth, "loader=0"), forth["against"]
     errors = {key: predicted[key] / measured[key] - 1 for key in ("median_step_us", "step_us")}
     print("\nResNet without its loader's time, against the run with workers:")
     for key, error in errors.items():
         print(f"{key:<16}{predicted[key]:>10.0f}{measured[key]:>10.0f}{error:>+8.1%}")
-    what = "Error of the faster ResNet run's median step, from the slower, %"
+    mean = f"its mean, not judged: {errors['step_us']:+.1%}"
+    what = f"Error of the faster ResNet run's median step, from the slower, % ({mean})"
     verdict.at_most(what, 100 * abs(errors["median_step_us"]), 10, "measured")
 
 

@@ -70,6 +70,44 @@ def test_a_step_ends_with_the_work_that_it_launched():
     assert "nothing was launched" in notes(result)
 
 
+@pytest.mark.parametrize(
+    ("numbers", "pause", "counted"),
+    [((0, 1, 50, 51), 48000, False), ((0, 1, 2, 3), 48000, True), ((0, 8, 16, 24), 100, True)],
+)
+def test_steps_that_were_not_recorded_are_not_the_hosts_time(numbers, pause, counted):
+    trace = Trace()
+    for number, at in zip(numbers, (0, 1000, 2000 + pause, 3000 + pause), strict=True):
+        trace.step(number, at, at + 1000).kernel(at, at, at + 1000)
+    result = explain(trace)
+    assert [step["in_means"] for step in result["steps"]] == [True, True, counted, True]
+    assert result["step_us"] == 1000 + (pause // 4 if counted else 0)
+    assert ("were not recorded" in notes(result)) != counted
+
+
+def test_what_may_inflate_the_hosts_time_is_named():
+    trace = Trace().step(1, 0, 9000).kernel(8000, 8000, 9000)
+    plain = explain(trace)
+    assert "shows no DataLoader" in plain["conclusions"][1]
+    assert "with_stack" not in notes(plain)
+    assert "DataLoader" not in explain(trace.loader(0, 10))["conclusions"][1]
+    traced = explain(trace.span("python_function", "train.py(1): main", 0, 9000))
+    assert "with_stack" in traced["conclusions"][1]
+    assert "with_stack" in notes(traced)
+
+
+def test_ranks_without_a_common_step_get_a_note():
+    def rank(number, step):
+        return Trace(number).step(step, 0, 100).kernel(0, 0, 100)
+
+    assert "no step in common" in notes(explain(rank(0, 1), rank(1, 2)))
+    assert "no step in common" not in notes(explain(rank(0, 1), rank(1, 1)))
+
+
+def test_an_unknown_group_is_shown_as_unknown():
+    lines = rows(table("explain", Trace().kernel(0, 0, 100, "ncclKernel_AllReduce").save()))
+    assert any(line.startswith("unknown all_reduce unknown 1.0 ") for line in lines)
+
+
 def test_a_recording_without_marks_is_one_step():
     result = explain(Trace().kernel(100, 100, 400).kernel(900, 900, 1100))
     [step] = result["steps"]
@@ -120,6 +158,14 @@ def test_a_slow_rank_is_named_although_the_waits_for_it_are_hidden():
     assert row["awaited_us"] == 40 * sum(range(1, 21))
 
 
+def test_more_work_is_doubted_where_kernels_are_missing():
+    sampled = Trace(0).step(1, 0, 100).kernel(0, 0, 1000).kernel(5, 6000, 6500)
+    sampled.collective(10, 6500, 9000).kernel(20, 9000, 10000, "update")
+    result = explain(sampled, data_parallel(1, compute=7000, name="other"))
+    [sentence] = [text for text in result["conclusions"] if "has more work" in text]
+    assert "the other traces lack" in sentence
+
+
 def test_even_ranks_are_not_late():
     assert explain(data_parallel(0), data_parallel(1))["late_ranks"] == []
 
@@ -156,6 +202,9 @@ def test_what_changed_includes_idle_time():
     ]
     headline = explain(slow_kernel, "--against", run(100, 1000).save())["conclusions"][0]
     assert "because of compute: 2.000 ms less, led by aten.mm" in headline
+    assert "offset" not in headline
+    headline = explain(slow_kernel, "--against", slow_loader)["conclusions"][0]
+    assert headline.endswith("That is partly offset by compute: 1.900 ms less.")
 
 
 def test_a_rank_that_became_late_is_named():
@@ -285,6 +334,7 @@ def test_a_time_that_was_not_collected_is_left_out_with_a_note():
     ("words", "status", "message"),
     [
         (["graph.json"], 1, "graph.json: this is no trace"),
+        (["a.nsys-rep"], 1, "a.nsys-rep: export it first: nsys export --type sqlite"),
         (["missing.json"], 1, "missing.json"),
         (["cut.json"], 1, "cut.json: "),
         (["empty.json"], 1, "empty.json: the trace holds neither kernels nor operators"),
@@ -292,6 +342,8 @@ def test_a_time_that_was_not_collected_is_left_out_with_a_note():
         (["blind.json"], 1, "blind.json: kernels were launched, but none was recorded"),
         (["nothing"], 1, "nothing holds no trace"),
         (["0.json", "0.json"], 1, "are both of rank 0"),
+        (["0.json", "--against", "0.json", "0.json"], 1, "--against takes only one path"),
+        (["instant.json"], 1, "instant.json: the steps take no time"),
         (["0.json", "large.json"], 1, "of a job of 2 ranks, but large.json of one of 8"),
         (["0.json", "--against", "graph.json"], 1, "graph.json: this is no trace"),
         (["0.json", "-o", "0.json"], 1, "0.json"),
@@ -310,5 +362,7 @@ def test_bad_input_is_refused(words, status, message):
     merged = Trace().kernel(0, 0, 5)
     merged.span("cuda_runtime", "cudaLaunchKernel", 1, 2, 9, correlation=1).save("merged.json")
     Trace().span("cpu_op", "aten::mm", 0, 9).sync(1, 2, "cudaLaunchKernel").save("blind.json")
+    Trace().kernel(0, 0, 0).save("instant.json")
+    Path("a.nsys-rep").write_bytes(bytes(64))
     Path("nothing").mkdir()
     assert message in refusal("explain", *words, status=status)

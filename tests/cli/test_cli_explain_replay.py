@@ -48,6 +48,16 @@ def test_exposed_time_is_no_gain_while_the_host_is_late():
     assert (result["limit"], predictions(result)["link=0"]) == ("host", 9100)
 
 
+@pytest.mark.parametrize(("launch", "gain"), [(7000, "about 20%"), (8999, "less than 1%")])
+def test_a_gain_far_below_the_exposed_time_is_explained(launch, gain):
+    def rank(number):
+        trace = Trace(number).step(1, 0, launch + 1).collective(0, 0, 9000)
+        return trace.kernel(launch, 9000, 10000)
+
+    sentence = explain(rank(0), rank(1))["conclusions"][1]
+    assert f"{gain}, as the host or a late rank would then limit it" in sentence
+
+
 def test_one_rank_cannot_tell_a_slow_link_from_a_late_peer():
     # The second megabyte shows that the link needs 100 us for one.
     trace = Trace(0).step(1, 0, 100).collective(0, 0, 5000).collective(10, 5000, 5100)
