@@ -296,7 +296,6 @@ def test_declarations_have_one_form():
         (["hidden:count"], ValueError, "'mylib::op'"),
         ([""], ValueError, "'mylib::op'"),
     ],
-    ids=str,
 )
 def test_a_malformed_declaration_is_refused(export, pure, error, message):
     with pytest.raises(error, match=message):
