@@ -53,7 +53,8 @@ MATMUL = ("aten.mm", "[[64,32],[32,8]]", 32)
 
 def test_work_goes_to_the_operator_that_launched_it():
     result = profile("start mm copy", "--run", "mine")
-    assert result.stderr == ""
+    (warning,) = result.stderr.splitlines()
+    assert "at least 10% of the compute time gives no costs" in warning  # 5 of its 35 us
     assert operators() == [MATMUL, ("aten.copy_", "[[8],[8]]", 3)]
     assert stored("select kernel, operator, total_us from kernels order by 3") == [
         ("plain", None, 5),

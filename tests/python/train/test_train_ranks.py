@@ -255,7 +255,7 @@ def lose_a_rank(number, is_pipeline):
     if dist.get_rank() == 1:
         local(last.number).fill_(number)
     start_s = time.monotonic()
-    with pytest.raises(RuntimeError, match=r"(?i)timed out|closed|reset"):
+    with pytest.raises(RuntimeError, match=r"(?i)timed out|timeout|closed|reset"):
         twins.run()
     return time.monotonic() - start_s
 

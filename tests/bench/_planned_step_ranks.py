@@ -15,9 +15,7 @@ from typing import Any
 import _slow_link
 import torch
 import torch.distributed as dist
-from _pytorch_ranks import LATENCY_S, TIMEOUT, models, write_hardware
-from _pytorch_steps import interleave, slow_down
-from _training_steps import (
+from _planned_step_trainers import (
     SCHEDULES,
     Accumulating,
     Pipelined,
@@ -27,6 +25,8 @@ from _training_steps import (
     cross_entropy,
     cut,
 )
+from _pytorch_ranks import LATENCY_S, TIMEOUT, models, write_hardware
+from _pytorch_steps import interleave, slow_down
 
 SIZE = models.Size(layers=4, width=256, heads=4, sequence=128, batch=4, vocabulary=512)
 STAGE_LAYERS = (1, 2, 1, 2)

@@ -84,7 +84,7 @@ def main() -> int:
         return verdict.conclude()
     os.environ["DOVETAIL"] = str(given.dovetail.resolve())
     sys.path.insert(0, str(ROOT / "python"))
-    from _training_ranks import run
+    from _planned_step_ranks import run
 
     with tempfile.TemporaryDirectory() as folder:
         for name in given.cases:
