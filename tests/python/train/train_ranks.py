@@ -49,7 +49,11 @@ class Ranks:
             assert ready, f"ranks {list(pending.values())} hang"
             for pipe in ready:
                 rank = pending.pop(pipe)
-                failure, results[rank] = pipe.recv()
+                try:
+                    failure, results[rank] = pipe.recv()
+                except EOFError:
+                    self._processes[rank].join()
+                    failure = f"it died with the exit code {self._processes[rank].exitcode}"
                 assert failure is None, f"rank {rank}: {failure}"
         return [results[rank] for rank in sorted(results)]
 
