@@ -128,8 +128,7 @@ def test_a_v_placement():
 def test_tensor_parallelism_on_one_stage():
     twins = with_split_tensors(stages_of(LLAMA, [1]), mesh_of(tp=2), microbatches=3)
     assert twins.is_interleaved()
-    # That release's gloo may crash in a longer run, as docs/guides/training.md says.
-    twins.train(1 if torch.__version__.startswith("2.14") else STEPS)
+    twins.train(STEPS)
 
 
 @on_ranks(2)
