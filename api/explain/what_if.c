@@ -5,6 +5,7 @@
 #include "core/base/statistics.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <strings.h>
 
 enum { MOST_UNEXPLAINED_PERCENT = 10, MOST_FACTOR = 1000 * 1000 };
@@ -178,7 +179,7 @@ static dt_status replay_unchanged(dt_explanation *it, dt_error *err)
          replayed_ns += rank++->step_count) {
         for (uint32_t k = 0; k < rank->replayed_count; k++) {
             const int64_t off_ns = replayed_ns[k] - dt_breakdown_of(&rank->steps[k]).step_ns;
-            error_ns += rank->steps[k].is_counted ? (double)dt_max(off_ns, -off_ns) : 0;
+            error_ns += rank->steps[k].is_counted ? (double)llabs(off_ns) : 0;
             count += rank->steps[k].is_counted;
         }
     }

@@ -138,11 +138,12 @@ static dt_late_rank compare(const dt_recorded_job *job, const rank_means *means,
                             dt_ranked *order, dt_arena *scratch)
 {
     int64_t more_ns[FIGURE_COUNT];
+    uint32_t peers[FIGURE_COUNT];
     for (int k = 0; k < FIGURE_COUNT; k++) {
-        const uint32_t peer = typical_rank(job, means, r, (figure)k, order);
-        more_ns[k] = dt_nearest(means[r].figures_ns[k] - means[peer].figures_ns[k]);
+        peers[k] = typical_rank(job, means, r, (figure)k, order);
+        more_ns[k] = dt_nearest(means[r].figures_ns[k] - means[peers[k]].figures_ns[k]);
     }
-    const uint32_t peer = typical_rank(job, means, r, COMPUTE, order);
+    const uint32_t peer = peers[COMPUTE];
     const int64_t slower_ns = dt_nearest(slowness_ns(job, r, peer, scratch) / means[r].steps);
     dt_late_rank it = {
         r,

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from ..._graph_file import Record
 from ._version import size_hint
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _FINDS_SIZES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _PLAIN = frozenset((bool, int, str))
@@ -137,7 +137,7 @@ class Values:
             return value
         if isinstance(value, torch.SymInt):
             return self.integer(value)
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, SYMBOLIC):
             value = value.node.hint
         if isinstance(value, float) and not math.isfinite(value):
             return str(value)  # JSON has no token for inf, -inf or nan

@@ -6,6 +6,7 @@ each random operator is numbered by the CPU generator's seed, which the checkpoi
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -54,7 +55,8 @@ class Draws(TorchDispatchMode):
         graph = tracing.tracer.graph
         earlier = len(graph.nodes)
         result = func(*args, **(kwargs or {}))
-        for node in list(graph.nodes)[earlier:]:
+        added = list(itertools.islice(reversed(graph.nodes), len(graph.nodes) - earlier))
+        for node in reversed(added):
             if node.op == "call_function" and read_call(node).random:
                 self._numbers[node.name] = number = torch.default_generator.initial_seed()
                 torch.default_generator.manual_seed(number + 1)

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from .._base._restore import local as local_part
 from .._export._groups import group_of
 from .._job._job import Job
 from .._job._shard import Sharding
@@ -85,10 +86,6 @@ class Layout:
             shape=torch.Size(self.shape),
             stride=make_contiguous_strides_for(self.shape),
         )
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 @dataclass

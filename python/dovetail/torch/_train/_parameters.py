@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .._base._restore import local as local_part
 from .._job._job import Job
 from .._job._stage import TAKEN, Stage
-from ._layouts import Layout, Layouts, local_part
+from ._layouts import Layout, Layouts
 from ._replace import replace_tensors
 from ._world import World
 

@@ -19,13 +19,12 @@ from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
 from ..._graph_file import Record
-from .._base._values import leaves, tensors_of, value_of
+from .._base._values import SYMBOLIC, leaves, tensors_of, value_of
 from .._export._calls import read_call
 from .._job._stage import Stage
 from ._functions import Attribute, Body, Call, Function, Functions, Layout, Ref
 
 _aten = torch.ops.aten
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 RECEIVE, SEND = "_c10d_functional.irecv.default", "_c10d_functional.isend.default"
 
 # Inductor would turn addmm_ into a product in new memory, with a copy before it and one after.
@@ -49,7 +48,7 @@ def depends_on_values(node: Node) -> bool:
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     sizes = (size for tensor in tensors for size in (*tensor.shape, *tensor.stride()))
     return (
-        any(isinstance(value, _SYMBOLIC) for value in itertools.chain(values, sizes))
+        any(isinstance(value, SYMBOLIC) for value in itertools.chain(values, sizes))
         or len({tensor.device for tensor in tensors if tensor.dim()}) > 1
         or read_call(node).downloads
     )
