@@ -90,6 +90,7 @@ dt_memory_advice dt_advise_on_memory(const dt_training *run, const dt_prediction
     const char *const for_activations[] = {
         run->microbatch > 1 ? "a smaller --microbatch" : NULL,
         run->recompute != DT_RECOMPUTE_FULL ? "--recompute full" : NULL,
+        run->recompute_layers ? "more --recompute-layers" : NULL,
         run->attention == DT_ATTENTION_UNFUSED ? "--attention flash" : NULL,
         run->tp > 1 && !run->sequence_parallel ? "--sequence-parallel" : NULL,
         run->pp > 1 && run->schedule == DT_GPIPE ? "--schedule 1f1b" : NULL,

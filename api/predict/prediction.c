@@ -133,7 +133,8 @@ static void note_layout(const dt_step_stages *stages, dt_notes *notes)
     if (has_experts_across_network(stages->distinct->step.graph))
         dt_notes_add(notes, "Tokens cross the network to their experts in plain all-to-alls, which "
                             "nothing hides. A run with DeepEP or overlapped exchanges is faster.");
-    if (run->model.layers % stages->count)
+    if (run->model.layers % stages->count && run->first_stage_layers == DT_EVEN_SHARE &&
+        run->last_stage_layers == DT_EVEN_SHARE)
         dt_notes_add(notes, "The stages cannot have equally many layers. The spare ones are taken "
                             "to go to the middle stages, and then to the first.");
     if (run->zero < 2 || dt_training_shards(run) == 1)

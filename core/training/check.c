@@ -246,19 +246,48 @@ static dt_status check_batch(const dt_training *run, dt_error *err)
     return check_multiple(batch, (named_size){"microbatch x dp_shard x dp_replicate", round}, err);
 }
 
+/* Only a stage with the embedding or the head may have no layer, and only if the run says so. */
+static dt_status check_stage_layers(const dt_training *run, dt_error *err)
+{
+    const named_size ends[] = {{"first_stage_layers", run->first_stage_layers},
+                               {"last_stage_layers", run->last_stage_layers}};
+    const int64_t all_stages = dt_training_stage_count(run);
+    int64_t stages = all_stages, layers = run->model.layers;
+    for (const named_size *end = ends; end < ends + 2; end++) {
+        if (end->value == DT_EVEN_SHARE)
+            continue;
+        if (run->pp == 1)
+            return DT_BAD_INPUT(err, "%s needs a pipeline; give pp, or leave it out", end->name);
+        stages--;
+        layers -= end->value;
+    }
+    if (stages ? layers >= stages : layers == 0)
+        return DT_OK;
+    dt_status status =
+        DT_BAD_INPUT(err, "pp %" PRId64 " x virtual_stages %" PRId64 " makes %" PRId64 " stages, ",
+                     run->pp, run->virtual_stages, all_stages);
+    if (stages == all_stages)
+        dt_error_append(err, "but each needs a layer and layers is %" PRId64 "%s", layers,
+                        stages <= layers + 2 ? "; first_stage_layers and last_stage_layers can be 0"
+                                             : "");
+    else
+        dt_error_append(err,
+                        "so first_stage_layers and last_stage_layers must take %s %" PRId64
+                        " of the %" PRId64 " layers, not %" PRId64,
+                        stages ? "at most" : "all", run->model.layers - stages, run->model.layers,
+                        run->model.layers - layers);
+    return status;
+}
+
 static dt_status check_pipeline(const dt_training *run, dt_error *err)
 {
-    const int64_t stages = run->pp * run->virtual_stages;
+    const int64_t stages = dt_training_stage_count(run);
     if (run->virtual_stages > 1 && run->pp == 1)
         return DT_BAD_INPUT(err,
                             "virtual_stages %" PRId64
                             " needs a pipeline; give pp, or leave virtual_stages out",
                             run->virtual_stages);
-    if (stages > run->model.layers)
-        return DT_BAD_INPUT(err,
-                            "pp %" PRId64 " x virtual_stages %" PRId64 " makes %" PRId64
-                            " stages, but each needs a layer and layers is %" PRId64,
-                            run->pp, run->virtual_stages, stages, run->model.layers);
+    DT_TRY(check_stage_layers(run, err));
     const dt_status status = check_batch(run, err);
     if (status != DT_OK && dt_batch_seems_tokens(run))
         dt_error_append(err, ", but it counts sequences, not tokens");
@@ -323,6 +352,8 @@ dt_status dt_training_check(const dt_training *run, dt_error *err)
     DT_TRY(check_expert_parallelism(run, err));
     DT_TRY(check_overlap(run, err));
     DT_TRY(check_pipeline(run, err));
+    if (run->recompute_layers && run->recompute != DT_RECOMPUTE_FULL)
+        return DT_BAD_INPUT(err, "recompute_layers goes only with recompute full");
     return check_magnitude(run, err);
 }
 

@@ -148,6 +148,8 @@ static void fill_degrees(dt_finished_run *finished, bool is_interleaved)
     if (is_interleaved && run->pp > 1)
         FILL(finished, run->virtual_stages, DT_ASSUMED, 2);
     FILL(finished, run->virtual_stages, DT_ASSUMED, 1);
+    FILL(finished, run->first_stage_layers, DT_IMPLIED, DT_EVEN_SHARE);
+    FILL(finished, run->last_stage_layers, DT_IMPLIED, DT_EVEN_SHARE);
 
     const bool has_data_ranks = run->dp_shard || run->dp_replicate;
     const bool replicates =
@@ -206,6 +208,8 @@ static void fill_sharding(dt_finished_run *finished)
 static void fill_kernels(dt_finished_run *finished)
 {
     dt_training *run = &finished->run;
+    if (run->recompute_layers)
+        FILL(finished, run->recompute, DT_IMPLIED, DT_RECOMPUTE_FULL);
     FILL(finished, run->recompute, DT_ASSUMED, DT_RECOMPUTE_NONE);
     FILL(finished, run->kernels, DT_ASSUMED,
          run->framework == DT_MEGATRON ? DT_HAND_FUSED : DT_EAGER);

@@ -6,7 +6,7 @@
 #include "core/io/json_write.h"
 #include "core/training/training.h"
 
-enum { DT_RUN_FIELD_COUNT = 61 };
+enum { DT_RUN_FIELD_COUNT = 64 };
 
 typedef enum {
     DT_TAKES_WHOLE,

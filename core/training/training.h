@@ -56,6 +56,8 @@ typedef enum { DT_LOSS_EAGER, DT_LOSS_FUSED } dt_loss_kernel;
 typedef enum { DT_CP_RING, DT_CP_ALL_TO_ALL } dt_cp_exchange;
 typedef enum { DT_1F1B, DT_GPIPE } dt_training_schedule; /* interleaved if `virtual_stages` > 1 */
 
+enum { DT_EVEN_SHARE = -1 };
+
 /* Complete and checked: every default has been filled in, and all that must divide does. */
 typedef struct {
     const char *name; /* of the model, for reports; may be NULL */
@@ -65,6 +67,8 @@ typedef struct {
     int64_t dp_shard, dp_replicate, tp, cp, pp; /* their product is `cluster.gpus` */
     int64_t ep, expert_tp;                      /* the second is `tp` or 1 */
     int64_t virtual_stages;                     /* on one rank */
+    /* The layers beside the embedding, and beside the head; or DT_EVEN_SHARE. */
+    int64_t first_stage_layers, last_stage_layers;
     int64_t zero;
     bool sequence_parallel; /* never true if `tp` is 1 */
     bool async_tp;          /* likewise */
@@ -74,6 +78,8 @@ typedef struct {
     dt_training_schedule schedule;
     int64_t seq_len, microbatch, global_batch;
     dt_recompute recompute;
+    int64_t
+        recompute_layers; /* DT_RECOMPUTE_FULL covers only these first of each stage; 0 for all */
     dt_kernel_style kernels;
     dt_attention_kernel attention;
     dt_loss_kernel loss;
@@ -90,6 +96,11 @@ static inline int64_t dt_training_data_ranks(const dt_training *run)
 static inline int64_t dt_training_microbatches(const dt_training *run)
 {
     return run->global_batch / (run->microbatch * dt_training_data_ranks(run));
+}
+
+static inline int64_t dt_training_stage_count(const dt_training *run)
+{
+    return run->pp * run->virtual_stages;
 }
 
 /* The ranks of one stage that `ep` divides. Tensor-parallel ranks are among them if each has whole

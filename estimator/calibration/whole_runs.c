@@ -24,8 +24,12 @@ static double size(int64_t count)
 }
 
 /* Roughly the share of the forward pass that runs twice. */
-static double recomputed_share(dt_recompute recompute)
+static double recomputed_share(const dt_training *run)
 {
+    const dt_recompute recompute = run->recompute;
+    if (run->recompute_layers)
+        return fmin(1, (double)(run->recompute_layers * dt_training_stage_count(run)) /
+                           (double)run->model.layers);
     if (recompute == DT_RECOMPUTE_NONE || recompute == DT_RECOMPUTE_FULL)
         return recompute == DT_RECOMPUTE_FULL;
     return recompute == DT_RECOMPUTE_ATTENTION ? 0.25 : 0.5;
@@ -53,7 +57,7 @@ dt_site dt_site_of_run(const dt_training *run)
                              size(run->ep),
                              run->model.experts > 0,
                              run->precision == DT_FP8,
-                             recomputed_share(run->recompute),
+                             recomputed_share(run),
                              run->kernels == DT_EAGER,
                          },
                      .tags = {run->framework, habits}};

@@ -158,22 +158,25 @@ static dt_value *add_attention(layer *it, dt_value *input)
     return add_product(it, x, output)->out;
 }
 
-static dt_value *add_layer(dt_tape *tape, dt_value *x, int64_t number, bool has_experts)
+static dt_value *add_layer(dt_tape *tape, dt_value *x, dt_stage_contents stage, int64_t index)
 {
     const dt_training *run = tape->run;
     const dt_decoder *model = &run->model;
+    const int64_t number = stage.first_layer + index;
     char name[32];
     (void)snprintf(name, sizeof name, "layers.%" PRId64, number);
     dt_tape_add_unit(tape, name)->is_layer = true;
     layer it = {tape, run, model, .keeps_some = run->recompute == DT_RECOMPUTE_SELECTIVE_OP};
-    bool is_checkpointed = run->recompute == DT_RECOMPUTE_FULL || it.keeps_some ||
+    bool is_covered = !run->recompute_layers || index < run->recompute_layers;
+    bool is_checkpointed = (run->recompute == DT_RECOMPUTE_FULL && is_covered) || it.keeps_some ||
                            (run->recompute == DT_RECOMPUTE_SELECTIVE_LAYER && number % 2 == 1);
     tape->checkpoint = is_checkpointed ? tape->unit_count : 0;
 
     dt_value *branch = add_attention(&it, dt_add_norm(tape, x, model->hidden, model->layer_norm));
     x = dt_add_sum(tape, x, branch, model->dropout);
     branch = dt_add_norm(tape, x, model->hidden, model->layer_norm);
-    branch = has_experts ? add_experts(&it, branch) : add_mlp(&it, branch, model->ffn, 0);
+    branch = index >= stage.dense_layers ? add_experts(&it, branch)
+                                         : add_mlp(&it, branch, model->ffn, 0);
     x = dt_add_sum(tape, x, branch, model->dropout);
     tape->checkpoint = 0;
     return x;
@@ -212,7 +215,7 @@ void dt_add_decoder(dt_tape *tape, dt_stage_contents contents)
         x = dt_add_embedding(tape, x, matrix = add_vocabulary_matrix(tape));
     }
     for (int64_t k = 0; k < contents.dense_layers + contents.expert_layers; k++)
-        x = add_layer(tape, x, contents.first_layer + k, k >= contents.dense_layers);
+        x = add_layer(tape, x, contents, k);
     if (contents.has_head) {
         bool shares_unit = matrix && (model->tied || tape->framework->has_root_unit);
         tape->unit = shares_unit ? tape->units : dt_tape_add_unit(tape, "head");
@@ -227,15 +230,28 @@ void dt_add_decoder(dt_tape *tape, dt_stage_contents contents)
     tape->output = x;
 }
 
+/* `stage` may be one past the last. */
+static int64_t layers_before(const dt_training *run, int64_t stage)
+{
+    const int64_t stages = dt_training_stage_count(run), layers = run->model.layers;
+    if (stage == 0 || stage == stages)
+        return stage ? layers : 0;
+    const bool fixes_first = run->first_stage_layers != DT_EVEN_SHARE;
+    const bool fixes_last = run->last_stage_layers != DT_EVEN_SHARE;
+    const int64_t first = fixes_first ? run->first_stage_layers : 0;
+    const int64_t shared = layers - first - (fixes_last ? run->last_stage_layers : 0);
+    const int64_t sharing = dt_max(stages - fixes_first - fixes_last, 1);
+    const int64_t index = stage - fixes_first, spare = shared % sharing;
+    /* The spare layers go to consecutive stages, which leave out the first if they can. */
+    const int64_t first_larger = !fixes_first && spare + !fixes_last < sharing ? 1 : 0;
+    return first + index * (shared / sharing) + dt_min(dt_max(index - first_larger, 0), spare);
+}
+
 dt_stage_contents dt_training_stage(const dt_training *run, int64_t stage)
 {
     const dt_decoder *model = &run->model;
-    int64_t stages = run->pp * run->virtual_stages;
-    int64_t each = model->layers / stages, spare = model->layers % stages;
-    /* The spare layers go to consecutive stages, which leave out the first if they can. */
-    int64_t first_larger = spare + 1 < stages ? 1 : 0;
-    int64_t first = stage * each + dt_min(dt_max(stage - first_larger, 0), spare);
-    int64_t count = each + (stage >= first_larger && stage < first_larger + spare);
+    int64_t stages = dt_training_stage_count(run);
+    int64_t first = layers_before(run, stage), count = layers_before(run, stage + 1) - first;
     int64_t dense = model->experts ? dt_min(dt_max(model->dense_layers - first, 0), count) : count;
     return (dt_stage_contents){first, dense, count - dense, stage == 0, stage == stages - 1};
 }

@@ -63,7 +63,8 @@ typedef struct {
     bool has_embedding, has_head;
 } dt_stage_contents;
 
-/* Shares the layers evenly among the run's stages. The last, and then the first, get fewer. */
+/* The stages whose layers the run does not fix share the rest evenly. Of those, the last stage and
+ * then the first get fewer. */
 dt_stage_contents dt_training_stage(const dt_training *run, int64_t stage);
 /* What one GPU sends to the next stage for a microbatch. */
 int64_t dt_training_message_bytes(const dt_training *run);
