@@ -85,8 +85,8 @@ static void try_change(void *context, dt_sweep *sweep, uint32_t rank, bool rever
         dt_sweep_replace(sweep, rank, old.count, &changed);
 }
 
-int64_t dt_anneal(const dt_pipeline_model *model, dt_sweep *sweep, int64_t work, int64_t goal_ns,
-                  dt_random *random, dt_action_order *order)
+int64_t dt_anneal(const dt_pipeline_model *model, dt_sweep *sweep, double heat, int64_t work,
+                  int64_t goal_ns, dt_random *random, dt_action_order *order)
 {
     int64_t sweep_work = WORK_PER_ACTION * (int64_t)dt_order_start(model, model->rank_count);
     double typical_ns = (double)model->typical_ns;
@@ -94,7 +94,7 @@ int64_t dt_anneal(const dt_pipeline_model *model, dt_sweep *sweep, int64_t work,
     order->step_ns = dt_sweep_load(sweep, order, FIRST_BLUR * typical_ns);
     int64_t done = sweep_work / 2;
     for (; done < work && order->step_ns > goal_ns; done += sweep_work) {
-        double left = 1 - (double)done / (double)work;
+        double left = heat * (1 - (double)done / (double)work);
         a.noise_ns = FIRST_NOISE * left * left * typical_ns;
         double blur = LAST_BLUR + (FIRST_BLUR - LAST_BLUR) * left * left;
         int64_t step_ns = dt_sweep_run(sweep, blur * typical_ns, try_change, &a);

@@ -6,6 +6,14 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+int64_t dt_stages_activation_bytes(const dt_stage *stages, size_t count)
+{
+    int64_t total_bytes = 0;
+    for (size_t k = 0; k < count; k++)
+        total_bytes += stages[k].activation_bytes;
+    return total_bytes;
+}
+
 dt_status dt_pipeline_least_limit(const dt_pipeline *pipeline, int64_t *limit_bytes,
                                   uint32_t *fullest_rank, dt_error *err)
 {

@@ -4,6 +4,9 @@
 
 #include "core/pipeline/pipeline.h"
 
+/* One microbatch's activations in the whole model. A limit in percent is a change to this. */
+int64_t dt_stages_activation_bytes(const dt_stage *stages, size_t count);
+
 /* The least memory limit that some schedule fits, and the first rank that needs that much.
  * `fullest_rank` may be NULL. */
 dt_status dt_pipeline_least_limit(const dt_pipeline *pipeline, int64_t *limit_bytes,

@@ -25,17 +25,17 @@ enum {
     KNOB_COUNT
 };
 
-typedef struct {
+struct dt_tuning {
     double knobs[KNOB_COUNT];
     int32_t *extra_in_flight; /* for each stage */
-} setting;
+};
 
 struct dt_tuner {
     const dt_pipeline_model *model;
     dt_greedy *greedy;
     dt_greedy_policy policy;
     dt_cutoff cutoff;
-    setting best, trial;
+    dt_tuning best, trial;
     dt_action_order built;
     double *trips;    /* from each stage's F to the end of its I, in periods */
     double fit_depth; /* the multiple of those that, as microbatches in flight, fills a rank */
@@ -76,6 +76,12 @@ dt_tuner *dt_tuner_make(const dt_pipeline_model *model, const dt_windows *window
     return dt_arena_copy(arena, &t, sizeof t);
 }
 
+dt_tuning *dt_tuning_make(const dt_pipeline_model *model, dt_arena *arena)
+{
+    dt_tuning tuning = {.extra_in_flight = DT_NEW(arena, int32_t, model->stage_count)};
+    return dt_arena_copy(arena, &tuning, sizeof tuning);
+}
+
 /* Stays 0 up to `from`, and then rises to 1. */
 static double ramp(double knob, double from)
 {
@@ -103,7 +109,7 @@ static void set_due_times(dt_tuner *t, const double *knobs)
 }
 
 /* A stage's share of the memory follows the time for which it must hold a microbatch. */
-static void set_in_flight(dt_tuner *t, const setting *r)
+static void set_in_flight(dt_tuner *t, const dt_tuning *r)
 {
     const dt_pipeline_model *model = t->model;
     double depth = fmin(t->fit_depth, 2.5) * (0.6 + 0.8 * r->knobs[DEPTH]);
@@ -115,7 +121,7 @@ static void set_in_flight(dt_tuner *t, const setting *r)
     }
 }
 
-static void follow_setting(dt_tuner *t, const setting *r)
+static void follow_tuning(dt_tuner *t, const dt_tuning *r)
 {
     const dt_pipeline_model *model = t->model;
     const double *knobs = r->knobs;
@@ -139,7 +145,7 @@ static double uniform(dt_tuner *t)
     return (double)dt_random_below(t->random, 1U << 30) * 0x1p-30;
 }
 
-static void draw_setting(dt_tuner *t)
+static void draw_tuning(dt_tuner *t)
 {
     for (int i = 0; i < KNOB_COUNT; i++)
         t->trial.knobs[i] = uniform(t);
@@ -158,11 +164,20 @@ static void vary_in_flight(dt_tuner *t)
         t->trial.extra_in_flight[s] += change;
 }
 
-static void vary_setting(dt_tuner *t)
+static void copy_tuning(const dt_pipeline_model *model, const dt_tuning *from, dt_tuning *to)
 {
-    memcpy(t->trial.knobs, t->best.knobs, sizeof t->best.knobs);
-    memcpy(t->trial.extra_in_flight, t->best.extra_in_flight,
-           t->model->stage_count * sizeof(int32_t));
+    memcpy(to->knobs, from->knobs, sizeof from->knobs);
+    memcpy(to->extra_in_flight, from->extra_in_flight, model->stage_count * sizeof(int32_t));
+}
+
+void dt_tuner_save(const dt_tuner *tuner, dt_tuning *out)
+{
+    copy_tuning(tuner->model, &tuner->best, out);
+}
+
+static void vary_tuning(dt_tuner *t)
+{
+    copy_tuning(t->model, &t->best, &t->trial);
     uint64_t knob_count = t->model->fusing_pays ? KNOB_COUNT : SPLIT_FIRST;
     do {
         uint64_t i = dt_random_below(t->random, knob_count + 3);
@@ -178,7 +193,7 @@ static void vary_setting(dt_tuner *t)
 /* From now on, a trial that falls well behind this one is given up. */
 static void adopt_trial(dt_tuner *t, dt_action_order *order)
 {
-    setting spare = t->best;
+    dt_tuning spare = t->best;
     t->best = t->trial;
     t->trial = spare;
     dt_action_order_copy(t->model, &t->built, order);
@@ -188,8 +203,8 @@ static void adopt_trial(dt_tuner *t, dt_action_order *order)
     }
 }
 
-int64_t dt_tune(dt_tuner *tuner, int64_t work, int64_t goal_ns, dt_random *random,
-                dt_action_order *order)
+int64_t dt_tune(dt_tuner *tuner, const dt_tuning *first, int64_t work, int64_t goal_ns,
+                dt_random *random, dt_action_order *order)
 {
     tuner->random = random;
     order->step_ns = INT64_MAX;
@@ -197,11 +212,13 @@ int64_t dt_tune(dt_tuner *tuner, int64_t work, int64_t goal_ns, dt_random *rando
         tuner->cutoff.give_up_ns[k] = INT64_MAX;
     int64_t done = 0;
     do {
-        if (done <= work / 3)
-            draw_setting(tuner);
+        if (first && done == 0)
+            copy_tuning(tuner->model, first, &tuner->trial);
+        else if (done <= work / 3)
+            draw_tuning(tuner);
         else
-            vary_setting(tuner);
-        follow_setting(tuner, &tuner->trial);
+            vary_tuning(tuner);
+        follow_tuning(tuner, &tuner->trial);
         done += tuner->model->pass_count +
                 dt_greedy_run(tuner->greedy, &tuner->policy, &tuner->cutoff, &tuner->built);
         if (tuner->built.step_ns <= order->step_ns)

@@ -49,14 +49,6 @@ dt_status dt_pipeline_schedule_find(const char *name, size_t *schedule, dt_error
     return status;
 }
 
-int64_t dt_stages_activation_bytes(const dt_stage *stages, size_t count)
-{
-    int64_t total_bytes = 0;
-    for (size_t k = 0; k < count; k++)
-        total_bytes += stages[k].activation_bytes;
-    return total_bytes;
-}
-
 dt_status dt_pipeline_goal_read(const dt_pipeline *pipeline, const dt_options *options,
                                 dt_pipeline_goal *out, dt_error *err)
 {

@@ -37,9 +37,6 @@ typedef struct {
 /* NULL is `auto`. Letter case and hyphens do not count. */
 dt_status dt_pipeline_schedule_find(const char *name, size_t *schedule, dt_error *err);
 
-/* One microbatch's activations in the whole model. A limit in percent is a change to this. */
-int64_t dt_stages_activation_bytes(const dt_stage *stages, size_t count);
-
 dt_status dt_pipeline_goal_read(const dt_pipeline *pipeline, const dt_options *options,
                                 dt_pipeline_goal *out, dt_error *err);
 

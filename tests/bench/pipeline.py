@@ -16,16 +16,27 @@ import random
 import statistics
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from _usage import run_json
+from _usage import Run, run_json
 from _verdict import Verdict
 
 ROUNDING_US = 0.002
 VARIED_CASES = 40
 LARGE_CASES = (("loop", 0.55), ("loop", 1.0), ("v", 0.55), ("v", 2.0))
+LONG_CASES = 20
+# The peak is divided by each in turn, to give the limits under which a case is run again.
+SAVINGS = (1.03, 1.06, 1.101, 1.2, 1.4, 2, 3, 5, 10, 20, 40)
+# Llama 3 405B's depth, on ranks x stages on each x microbatches, with a transfer time.
+LAYERS = """name,count,forward_us,backward_input_us,backward_weight_us,activation_mib,weight_grad_mib
+embedding,1,300,0,1200,64,64
+block,126,9000,10000,8000,560,280
+loss,1,8000,8200,7800,1100,500
+"""
+LAYER_CASES = ((16, 2, 128, 300), (16, 1, 64, 0), (8, 4, 128, 300), (8, 2, 1024, 0))
 
 
 @dataclass
@@ -200,6 +211,74 @@ def judge_large_cases(bench: Bench) -> None:
     bench.judge_bounds_and_time("64 ranks x 2 stages x 512 microbatches", results, most_cpu_s=10)
 
 
+def long_case(seed: int) -> dict[str, Any]:
+    rng = random.Random(seed)
+    ranks = rng.choice((2, 4, 4, 8, 8, 16))
+    shape = (ranks, rng.randint(1, 4), ranks * rng.choice((4, 8, 16, 32)))
+    return make_case(rng.choice(("loop", "loop", "v")), shape, 1, rng)
+
+
+@dataclass
+class Thrift:
+    name: str
+    is_optimal: bool
+    over_least: float
+    cpu_s: float
+
+
+def measure_thrift(bench: Bench, name: str, *words: str | Path) -> Thrift:
+    """Sets the peak against the least that any run under a lower limit needs for the same step."""
+
+    def run(*limit: str) -> Run:
+        return run_json(bench.dovetail, "pipeline", *words, *limit, takes_database=False)
+
+    case = bench.scratch / "written.json"
+    free = run("--write-case", str(case))
+    step_us, peak_bytes = free.report["step_us"], free.report["peak_bytes"]
+    held: Counter[int] = Counter()
+    for stage in json.loads(case.read_text())["stages"]:
+        held[stage["rank"]] += stage["activation_bytes"]
+    least_bytes = peak_bytes
+    for limit_bytes in (int(peak_bytes / saving) for saving in SAVINGS):
+        if limit_bytes < max(held.values()):
+            break
+        report = run("--memory-limit", str(limit_bytes)).report
+        if report["step_us"] <= step_us:
+            least_bytes = min(least_bytes, report["peak_bytes"])
+        if report["lower_bound_us"] > step_us:
+            break
+    is_optimal = step_us == free.report["lower_bound_us"]
+    return Thrift(name, is_optimal, peak_bytes / least_bytes, free.cpu_s)
+
+
+def judge_memory(bench: Bench, folder: Path) -> None:
+    cases = [json.loads(path.read_text()) for path in sorted(folder.glob("cases/*.json"))]
+    path = bench.scratch / "case.json"
+    results = []
+    for case in cases + [long_case(seed) for seed in range(LONG_CASES)]:
+        case.pop("memory_limit_bytes", None)
+        path.write_text(json.dumps(case))
+        results.append(measure_thrift(bench, case["name"], path))
+    layers = bench.scratch / "layers.csv"
+    layers.write_text(LAYERS)
+    for ranks, each, microbatches, transfer_us in LAYER_CASES:
+        flags = f"--ranks {ranks} --stages-per-rank {each} --microbatches {microbatches}"
+        words = *flags.split(), "--transfer-us", str(transfer_us), "--layers", layers
+        results.append(measure_thrift(bench, f"layers-p{ranks}x{each}-m{microbatches}", *words))
+
+    optimal = sum(result.is_optimal for result in results)
+    print(f"\n{len(results)} cases without a limit, of which {optimal} are proven optimal.")
+    print(f"{'Case':<34} {'Peak / least':>12} {'CPU, s':>6}")
+    for result in results:
+        if result.over_least > 1:
+            print(f"{result.name:<34} {result.over_least:>12.3f} {result.cpu_s:>6.2f}")
+    mean = statistics.geometric_mean(result.over_least for result in results)
+    what = f"No limit: peak / the least that gives its step, worst (mean {mean:.3f})"
+    bench.verdict.at_most(what, max(result.over_least for result in results), 1.1, "simulated")
+    worst_s = max(result.cpu_s for result in results)
+    bench.verdict.at_most("No limit: CPU seconds, worst", worst_s, 10, "measured")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path, metavar="SHARED")
@@ -216,6 +295,7 @@ def main() -> int:
         if not arguments.only_shared:
             judge_varied_cases(bench)
             judge_large_cases(bench)
+            judge_memory(bench, arguments.shared / "pipelines")
     return bench.verdict.conclude()
 
 

@@ -124,6 +124,19 @@ START_TEST(takes_no_more_memory_than_its_speed_needs)
 }
 END_TEST
 
+/* Orders that run every forward early are fast here too, and the easiest to find. */
+START_TEST(a_lower_limit_does_not_give_the_same_step)
+{
+    test_case c =
+        even_case("0123456701234567", 128, (dt_stage){0, 360, 400, 320, 720, 8, 4}, 3, NO_LIMIT);
+    c.stages[0].forward_ns = 270;
+    outcome unlimited = search(c, 1);
+    ck_assert_int_eq(unlimited.step_ns, unlimited.bound_ns);
+    c.limit_bytes = unlimited.peak_bytes * 10 / 11;
+    ck_assert_int_gt(search(c, 1).step_ns, unlimited.step_ns);
+}
+END_TEST
+
 START_TEST(takes_a_seed_that_fits_and_passes_over_one_that_does_not)
 {
     static const char gpipe[] = "0F0 0F1 0F2 0B2 0B1 0B0 | 1F0 1F1 1F2&1B1 1B2 1B0";
@@ -219,11 +232,11 @@ START_TEST(each_phase_agrees_with_the_simulator_and_loses_nothing)
         dt_windows windows = dt_windows_make(&model, &arena);
         dt_sweep *sweep = dt_sweep_make(&model, &arena);
         dt_action_order order = dt_action_order_make(&model, &arena);
-        dt_tune(dt_tuner_make(&model, &windows, &arena), 0, 0, &random, &order);
+        dt_tune(dt_tuner_make(&model, &windows, &arena), NULL, 0, 0, &random, &order);
         assert_step_is_true(&model, &order, &arena);
 
         int64_t step_ns = order.step_ns;
-        dt_anneal(&model, sweep, 50000, 0, &random, &order);
+        dt_anneal(&model, sweep, 1, 50000, 0, &random, &order);
         assert_step_is_true(&model, &order, &arena);
         ck_assert_int_le(order.step_ns, step_ns);
 
@@ -248,6 +261,7 @@ Suite *test_suite(void)
     tcase_add_test(tcase, fuses_some_and_splits_others);
     tcase_add_test(tcase, fuses_where_splitting_gains_nothing);
     tcase_add_test(tcase, takes_no_more_memory_than_its_speed_needs);
+    tcase_add_test(tcase, a_lower_limit_does_not_give_the_same_step);
     tcase_add_test(tcase, takes_a_seed_that_fits_and_passes_over_one_that_does_not);
     tcase_add_test(tcase, is_never_slower_than_a_seed);
     tcase_add_test(tcase, refuses_a_limit_that_nothing_fits);
