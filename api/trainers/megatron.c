@@ -43,6 +43,11 @@ static dt_trainer_rule find_refusal(const dt_training *run)
          "it needs a multiple of 2 x cp, whatever cp_exchange is"},
         {run->cp > 1 && run->attention == DT_ATTENTION_UNFUSED, "attention",
          "its context parallelism needs a fused kernel"},
+        {model->kv_lora_rank && model->v_head_dim != model->head_dim &&
+             run->attention == DT_ATTENTION_FLASH2,
+         "attention", "Transformer Engine does not use that kernel for latent attention"},
+        {model->kv_lora_rank && run->async_tp, "async_tp",
+         "it turns that off in a model with latent attention"},
         {model->experts && run->tp > 1 && !run->sequence_parallel, "sequence_parallel",
          "its experts need that beside tensor parallelism"},
         {model->experts && model->bias && run->expert_tp > 1, "expert_tp",

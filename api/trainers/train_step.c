@@ -16,7 +16,7 @@ static dt_trainer_rule find_refusal(const dt_training *run)
         {run->pp > 1 && run->schedule != DT_1F1B, "schedule",
          "it plans its own, for which 1f1b stands"},
         {run->async_tp, "async_tp", "it overlaps whole collectives, and cuts none into pieces"},
-        {run->ep > 1 && run->tp > 1, "ep", "it does not take that beside tensor parallelism"},
+        {run->ep > 1 && run->tp > 1, "ep", "experts are not tested beside tensor parallelism"},
         {!dt_experts_fit_replica(run) && run->zero > 0, "ep", "it needs ep to divide dp_shard"},
         {run->recompute == DT_RECOMPUTE_ATTENTION || run->recompute == DT_RECOMPUTE_SELECTIVE_OP,
          "recompute", "it takes checkpoints of whole layers: full or selective-layer"},
@@ -132,9 +132,12 @@ static void note_plan(dt_settings_writer *writer)
 static void write_settings(dt_settings_writer *writer)
 {
     const dt_training *run = writer->run;
+    dt_settings_print(writer,
+                      "import torch\nimport torch.distributed as dist\nimport dovetail.torch\n\n");
     write_mesh(writer, "mesh", run->dp_shard, "tp", run->tp);
     if (run->ep > 1)
         write_mesh(writer, "experts", dt_max(run->dp_shard / run->ep, 1), "ep", run->ep);
+    dt_settings_print(writer, "# Build the model here.\n");
     write_call(writer);
     note_model(writer);
     note_plan(writer);

@@ -83,6 +83,8 @@ dt_status dt_trainer_settings_make(dt_trainer trainer, const dt_training *run,
     if (!writer.text)
         return DT_NO_MEMORY(err);
     adapters[trainer]->write(&writer);
+    if (run->async_tp && run->tp > run->cluster.gpus_per_host)
+        dt_settings_note(&writer, "async_tp works only if NVLink joins all the ranks of tp.");
 
     dt_trainer_settings settings = {0};
     settings.arguments = keep_list(writer.arguments, arena, &settings.argument_count);

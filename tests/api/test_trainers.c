@@ -6,6 +6,7 @@
 enum { SEED_COUNT = 300 };
 
 #define SMALL "layers=8 hidden=256 ffn=512 heads=8 vocab=1024 seq_len=128 "
+#define LATENT "kv_lora_rank=64 qk_nope_head_dim=32 qk_rope_head_dim=16 v_head_dim=32 "
 #define MEGATRON DT_TRAINER_MEGATRON, SMALL "framework=megatron "
 #define TORCHTITAN DT_TRAINER_TORCHTITAN, SMALL
 #define TRAIN_STEP DT_TRAINER_TRAIN_STEP, SMALL
@@ -25,6 +26,8 @@ static const struct {
     {MEGATRON "reduce_precision=fp16", "reduce_precision fp16", "precision=fp16"},
     {MEGATRON "cp=2 cp_exchange=all-to-all seq_len=126", "seq_len 126", "seq_len=124"},
     {MEGATRON "cp=2 attention=unfused", "attention unfused", "cp=1"},
+    {MEGATRON LATENT "attention=flash2", "attention flash2", "v_head_dim=48"},
+    {MEGATRON LATENT "tp=2 async_tp=1", "async_tp true", "async_tp=0"},
     {MEGATRON "experts=4 tp=2 sequence_parallel=0", "sequence_parallel false", "experts=0"},
     {MEGATRON "experts=4 tp=2 bias=1", "expert_tp 2", "ep=2 expert_tp=1"},
     {MEGATRON "experts=4 ep=4 dp_shard=2 dp_replicate=2", "ep 4", "ep=2"},
