@@ -3,8 +3,8 @@
 
 #include "api/run_stages.h"
 
-static dt_status add_process(const dt_step *step, uint32_t process, dt_job *wide, dt_arena *scratch,
-                             dt_error *err)
+static dt_status add_process(const dt_step *step, const dt_step_mesh *mesh, uint32_t process,
+                             dt_job *wide, dt_arena *scratch, dt_error *err)
 {
     dt_rank rank = step->job.ranks[process / step->search.width];
     uint32_t count = dt_job_graph(wide, &rank)->group_count;
@@ -13,7 +13,7 @@ static dt_status add_process(const dt_step *step, uint32_t process, dt_job *wide
     rank.communicators = DT_NEW(&wide->arena, uint32_t, count);
     if (!groups || !rank.communicators)
         return DT_NO_MEMORY(err);
-    DT_TRY(dt_step_list_groups(step, process, scratch, groups, err));
+    DT_TRY(dt_step_list_groups(step, mesh, process, scratch, groups, err));
     for (uint32_t k = 0; k < count; k++)
         DT_TRY(dt_job_join(wide, &groups[k], &rank.communicators[k], err));
     return dt_job_add_rank(wide, &rank, err);
@@ -31,11 +31,13 @@ static dt_status widen(const dt_step *step, dt_job *wide, dt_arena *scratch, dt_
     plan.part_of = DT_NEW(&wide->arena, uint32_t, count);
     if (wide->arena.failed)
         return DT_NO_MEMORY(err);
+    dt_step_mesh mesh;
+    DT_TRY(dt_step_mesh_find(step, &wide->arena, &mesh, err));
     for (uint32_t k = 0; k < plan.part_count; k++)
         plan.parts[k].first_rank *= width;
     for (uint32_t k = 0; k < count; k++) {
         plan.part_of[k] = narrow->part_of[k / width];
-        DT_TRY(add_process(step, k, wide, scratch, err));
+        DT_TRY(add_process(step, &mesh, k, wide, scratch, err));
     }
     *out = plan;
     return DT_OK;

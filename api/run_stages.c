@@ -50,17 +50,35 @@ dt_status dt_stages_check_width(dt_stages *stages, uint32_t width, dt_error *err
     return deal(stages, 0, width, &stages->arena, &part, err);
 }
 
-dt_status dt_step_list_groups(const dt_step *step, uint32_t process, dt_arena *arena, dt_group *out,
-                              dt_error *err)
+dt_status dt_step_mesh_find(const dt_step *step, dt_arena *arena, dt_step_mesh *out, dt_error *err)
+{
+    const dt_stages *stages = step->outline->layout->stages;
+    uint32_t width = step->search.width;
+    dt_part part;
+    DT_TRY(deal(stages, 0, width, arena, &part, err));
+    *out = (dt_step_mesh){part.communicators,
+                          DT_NEW(arena, uint32_t, (size_t)stages->group_count * width)};
+    if (!out->communicator_of)
+        return DT_NO_MEMORY(err);
+    /* The communicators are listed group by group, and those of each hold every process once. */
+    for (size_t c = 0, dealt = 0; c < part.communicator_count;
+         dealt += part.communicators[c++].size)
+        for (uint32_t j = 0; j < part.communicators[c].size; j++)
+            out->communicator_of[dealt / width * width + part.communicators[c].members[j]] =
+                (uint32_t)c;
+    return DT_OK;
+}
+
+dt_status dt_step_list_groups(const dt_step *step, const dt_step_mesh *mesh, uint32_t process,
+                              dt_arena *arena, dt_group *out, dt_error *err)
 {
     const dt_layout *layout = step->outline->layout;
     uint32_t width = step->search.width;
     uint32_t rank = process / width;
     uint32_t index = process % width;
-    dt_part part;
-    DT_TRY(deal(layout->stages, index, width, arena, &part, err));
-    for (uint32_t k = 0; k < layout->stages->group_count; k++) {
-        const dt_backend_group *dealt = &part.communicators[part.communicator_of[k]];
+    for (size_t k = 0; k < layout->stages->group_count; k++) {
+        const dt_backend_group *dealt =
+            &mesh->communicators[mesh->communicator_of[k * width + index]];
         uint32_t *members = DT_NEW(arena, uint32_t, dealt->size);
         for (uint32_t j = 0; members && j < dealt->size; j++)
             members[j] = rank * width + dealt->members[j];
@@ -79,14 +97,15 @@ dt_status dt_step_list_groups(const dt_step *step, uint32_t process, dt_arena *a
 }
 
 /* The whole graph is costed again, since only it shows which groups share a link. */
-static dt_status add_process(const dt_step *step, uint32_t process, dt_job *job, dt_error *err)
+static dt_status add_process(const dt_step *step, const dt_step_mesh *mesh, uint32_t process,
+                             dt_job *job, dt_error *err)
 {
     dt_unrolled_rank it;
     dt_status status = dt_step_unroll(&step->listed, &step->planned, process / step->search.width,
                                       &job->arena, &it, err);
     dt_costs_free(it.costs);
     if (status == DT_OK)
-        status = dt_step_list_groups(step, process, &job->arena, it.graph->groups, err);
+        status = dt_step_list_groups(step, mesh, process, &job->arena, it.graph->groups, err);
     if (status != DT_OK) {
         dt_graph_free(it.graph);
         return status;
@@ -127,7 +146,10 @@ dt_status dt_stages_unroll(dt_stages *stages, const char *schedule, uint32_t wor
     DT_TRY(find_schedule(pipeline, schedule, &plan, err));
     dt_status status = dt_step_follow(step, &plan->timetable, err);
     dt_pipeline_plan_free(plan);
-    for (uint32_t k = 0; status == DT_OK && k < world_size; k++)
-        status = add_process(step, k, job, err);
-    return status;
+    DT_TRY(status);
+    dt_step_mesh mesh;
+    DT_TRY(dt_step_mesh_find(step, &job->arena, &mesh, err));
+    for (uint32_t k = 0; k < world_size; k++)
+        DT_TRY(add_process(step, &mesh, k, job, err));
+    return DT_OK;
 }

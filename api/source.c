@@ -46,7 +46,7 @@ static dt_status read_input(const char *path, unsigned kinds, const dt_options *
     dt_input *input = source->input;
     if (kinds & DT_MAY_BE_STAGES && strcmp(source->format.text, DT_STAGES_FORMAT) == 0) {
         DT_TRY(dt_stages_read(input, path, &source->stages, err));
-        return dt_stages_check_size(&source->stages, err);
+        return dt_stages_check_size(&source->stages, DT_MAX_NODES, err);
     }
     if (!(kinds & DT_MAY_BE_JOB_PLAN && strcmp(source->format.text, DT_JOB_PLAN_FORMAT) == 0))
         return dt_graph_read_input(input, path, &source->graph, &source->arena, &source->root, err);
@@ -57,7 +57,10 @@ static dt_status read_input(const char *path, unsigned kinds, const dt_options *
     const dt_coster coster = dt_estimator_coster(&estimator);
     dt_status status = dt_job_plan_read(input, path, &coster, &source->job, err);
     dt_estimator_free(&estimator);
-    return status == DT_OK ? plan_job(false, options, source, err) : status;
+    DT_TRY(status);
+    if (dt_job_is_compact(&source->job) && !source->may_stay_compact)
+        DT_TRY(dt_job_unroll(&source->job, err));
+    return plan_job(false, options, source, err);
 }
 
 dt_status dt_source_open(const char *path, dt_source *source, dt_error *err)

@@ -9,11 +9,12 @@
 #include "scheduler/bucket/bucket.h"
 #include "scheduler/step/step.h"
 
-/* Starts zeroed. Free it whatever the status. */
+/* Starts zeroed, but for its input. Free it whatever the status. */
 typedef struct {
-    dt_input *input;     /* the file, from when it is opened until it is read */
-    dt_label format;     /* what its "format" says */
-    const dt_plan *plan; /* once it is scheduled or checked; for a job, `job_plan.whole` */
+    bool may_stay_compact; /* an input; otherwise a compact job's plan is unrolled */
+    dt_input *input;       /* the file, from when it is opened until it is read */
+    dt_label format;       /* what its "format" says */
+    const dt_plan *plan;   /* once it is scheduled or checked; for a job, `job_plan.whole` */
     /* For one rank. */
     dt_graph *graph;
     dt_json root; /* of the graph's file */

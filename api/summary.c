@@ -150,8 +150,8 @@ dt_status dt_summarise(const dt_plan *plan, const dt_options *options, dt_summar
             notes,
             "'%.100s' now reads the non-blocking copy '%.100s' before the host has waited for "
             "the device, and may get stale values.",
-            graph->nodes[plan->early_host_read.reader].name,
-            graph->nodes[plan->early_host_read.copy].name);
+            dt_plan_copy_name(plan, plan->early_host_read.reader).text,
+            dt_plan_copy_name(plan, plan->early_host_read.copy).text);
     return dt_diagnose(plan, &summary->diagnosis, err);
 }
 

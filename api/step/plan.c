@@ -15,6 +15,34 @@
 
 enum { PLAN_FILE, TRACE_FILE };
 
+/* A long step is compact, unless even unrolled its file would be under about 20 MB. */
+enum { SMALL_STEP_NODES = 40000 };
+
+static dt_status choose_form(dt_planned_step *job, dt_error *err)
+{
+    const dt_stages *stages = &job->stages;
+    const char *form = dt_options_text(&job->options, "form");
+    int64_t nodes = dt_stages_step_nodes(stages);
+    bool has_trace = job->files.paths[TRACE_FILE] != NULL;
+    bool must_unroll = has_trace || (form && strcasecmp(form, "unrolled") == 0);
+    bool must_not = form && strcasecmp(form, "compact") == 0;
+    if (has_trace && must_not)
+        return DT_BAD_INPUT(err, "--trace lists every node, so it does not go with --form compact; "
+                                 "'dovetail check PLAN --trace' writes one from a compact plan");
+    job->step.is_compact =
+        must_not || (!must_unroll && (nodes > DT_MAX_NODES ||
+                                      (dt_stages_are_long(stages) && nodes > SMALL_STEP_NODES)));
+    int limit = job->step.is_compact ? DT_MAX_STEP_NODES : DT_MAX_NODES;
+    dt_status status = dt_stages_check_size(stages, limit, err);
+    if (status != DT_OK)
+        dt_error_append(err, "%s; --microbatches can be at most %" PRId64,
+                        !must_unroll ? ""
+                        : has_trace  ? " for --trace"
+                                     : " for --form unrolled",
+                        limit / (nodes / stages->pipeline->microbatch_count));
+    return status;
+}
+
 static dt_status read_job(const char *path, const char *microbatches, dt_planned_step *job,
                           dt_error *err)
 {
@@ -33,11 +61,7 @@ static dt_status read_job(const char *path, const char *microbatches, dt_planned
     DT_TRY(dt_option_whole("microbatches", microbatches, 1, DT_MAX_STAGE_RUNS, &count, err));
     stages->pipeline->microbatch_count = (uint32_t)count;
     DT_TRY(dt_pipeline_check(stages->pipeline, err));
-    status = dt_stages_check_size(stages, err);
-    if (status != DT_OK)
-        dt_error_append(err, "; --microbatches can be at most %" PRId64,
-                        DT_MAX_NODES / (dt_stages_step_nodes(stages) / count));
-    return status;
+    return choose_form(job, err);
 }
 
 /* Finds how many GPUs each pipeline rank has. If the job gives no "gpus", each process group is
@@ -136,6 +160,11 @@ static void add_notes(dt_planned_step *job)
                      "Consecutive stages would be faster than the job's \"placement\"; "
                      "leave that out to let the planner choose.");
     note_experts(job);
+    if (step->is_compact && job->files.paths[PLAN_FILE])
+        dt_notes_add(
+            &job->notes,
+            "The plan's file is compact: it has each stage's nodes once, and no \"order\". "
+            "--form unrolled lists every node of every microbatch.");
     if (job->stages.has_fences)
         dt_notes_add(&job->notes,
                      "A stage has a node with hidden effects, so nothing is multiplexed.");
@@ -265,7 +294,7 @@ dt_status dt_planned_step_check_options(const dt_options *options, dt_error *err
         "costs",        "device",    "network", "db",    "require-measured",
         "align",        "kernels",   "fusion",  "links", "overlap-slowdown",
         "memory-limit", "effort",    "output",  "trace", "compare",
-        "microbatches", "sustained", "cuts",    NULL};
+        "microbatches", "sustained", "cuts",    "form",  NULL};
     return dt_options_check_known(options, known, err);
 }
 

@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { OWN_COMPARE, OWN_MICROBATCHES, OWN_CUTS, OWN_COUNT };
+enum { OWN_COMPARE, OWN_MICROBATCHES, OWN_CUTS, OWN_FORM, OWN_COUNT };
 
 static const cli_flag_row own_flags[OWN_COUNT] = {
     [OWN_COMPARE] = {"compare", NULL, "show the baselines, and what each technique adds", 0,
@@ -12,6 +12,10 @@ static const cli_flag_row own_flags[OWN_COUNT] = {
     [OWN_MICROBATCHES] = {"microbatches", "N", "in place of the job's", 0, FLAG_IS_OPTION},
     [OWN_CUTS] = {"cuts", "fine|coarse", "coarse makes few pieces to compile (default fine)", 0,
                   FLAG_IS_OPTION},
+    [OWN_FORM] = {"form", "WORD",
+                  "of the plan: unrolled lists every node, compact has one\n"
+                  "microbatch; auto (default) is compact for a long step",
+                  0, FLAG_IS_OPTION},
 };
 
 static void print_ranks(const dt_planned_step *job)

@@ -168,7 +168,8 @@ static void print_exposures(const dt_plan *plan, const dt_diagnosis *diagnosis)
     int group_width = widen_for(0, "group");
     for (uint32_t k = 0; k < diagnosis->exposure_count; k++) {
         const dt_node *node = &graph->nodes[diagnosis->exposures[k].node];
-        name_width = widen_for(name_width, node->name);
+        name_width =
+            widen_for(name_width, dt_plan_copy_name(plan, diagnosis->exposures[k].copy).text);
         group_width = widen_for(group_width, diagnosis->streams[node->group + 1].name);
     }
     printf("\n%-*s  %-*s %12s %12s\n", name_width, heading, group_width, "group", "exposed",
@@ -176,7 +177,7 @@ static void print_exposures(const dt_plan *plan, const dt_diagnosis *diagnosis)
     for (uint32_t k = 0; k < diagnosis->exposure_count; k++) {
         dt_exposure exposure = diagnosis->exposures[k];
         const dt_node *node = &graph->nodes[exposure.node];
-        print_text(node->name, name_width);
+        print_text(dt_plan_copy_name(plan, exposure.copy).text, name_width);
         printf("  ");
         print_text(diagnosis->streams[node->group + 1].name, group_width);
         printf(" %12s %12s\n", dt_label_time(exposure.exposed_ns).text,
@@ -194,9 +195,10 @@ static void print_table(const void *result, const cli_arguments *arguments)
     if (plan->job)
         print_job_ranks(plan->job);
     print_text(graph->path, 0);
-    printf(": %" PRIu32 " node%s, %" PRIu32 " collective%s. The %s is valid.\n", graph->node_count,
-           dt_plural(graph->node_count), graph->collective_count,
-           dt_plural(graph->collective_count), summary->title);
+    printf(": %" PRIu32 " node%s, %" PRIu32 " collective%s. The %s is valid.\n",
+           dt_plan_node_count(plan), dt_plural(dt_plan_node_count(plan)),
+           dt_plan_collective_count(plan), dt_plural(dt_plan_collective_count(plan)),
+           summary->title);
     print_cost_origin(plan->costs);
     printf(" All times are simulated.\n");
     print_shares(plan->costs, diagnosis->critical_by_origin_ns, "the step's critical path");
@@ -238,7 +240,7 @@ static void write_diagnosis(const dt_plan *plan, const dt_diagnosis *diagnosis, 
     for (uint32_t k = 0; k < diagnosis->exposure_count; k++) {
         dt_exposure exposure = diagnosis->exposures[k];
         dt_write_object(writer, NULL);
-        dt_write_string(writer, "name", graph->nodes[exposure.node].name);
+        dt_write_string(writer, "name", dt_plan_copy_name(plan, exposure.copy).text);
         dt_write_string(writer, "group",
                         diagnosis->streams[graph->nodes[exposure.node].group + 1].name);
         dt_write_us(writer, "exposed_us", exposure.exposed_ns);
@@ -253,8 +255,8 @@ static void write_summary(const void *result, dt_writer *writer)
     const dt_summary *summary = result;
     const dt_plan *plan = summary->plan;
     dt_write_string(writer, "name", plan->graph->name);
-    dt_write_integer(writer, "nodes", plan->graph->node_count);
-    dt_write_integer(writer, "collectives", plan->graph->collective_count);
+    dt_write_integer(writer, "nodes", dt_plan_node_count(plan));
+    dt_write_integer(writer, "collectives", dt_plan_collective_count(plan));
     dt_plan_write_figures(plan, writer);
     write_shares(summary->diagnosis.critical_by_origin_ns, writer);
     write_diagnosis(plan, &summary->diagnosis, writer);
@@ -277,6 +279,7 @@ dt_status summarise(const cli_arguments *arguments, dt_path_layout layout, dt_so
                       .write = dt_summary_write_file,
                       .result = &summary};
     DT_TRY(dt_files_check(&files, operand_paths(arguments), arguments->options, err));
+    source->may_stay_compact = !values[FLAG_TRACE];
     DT_TRY(dt_source_plan(operand_paths(arguments), layout, arguments->options, source, err));
     DT_TRY(dt_summarise(source->plan, arguments->options, &summary, err));
     return present(arguments, &files, write_summary, print_table, err);

@@ -60,6 +60,13 @@ static dt_status check_cuts(dt_options *options, const char *value, dt_error *er
     return choose(value, words, DT_COUNT(words), &(size_t){0}, err);
 }
 
+static dt_status check_form(dt_options *options, const char *value, dt_error *err)
+{
+    static const char *const words[] = {"auto", "unrolled", "compact"};
+    (void)options;
+    return choose(value, words, DT_COUNT(words), &(size_t){0}, err);
+}
+
 /* "-" does not mean standard output, and must not become a file of that name. */
 static dt_status check_output(dt_options *options, const char *value, dt_error *err)
 {
@@ -281,6 +288,7 @@ static const struct {
     {"trace", check_output},
     {"microbatches", NULL},
     {"cuts", check_cuts},
+    {"form", check_form},
     {"stage", NULL},
     {"input-gradients", NULL},
     {"parameters", NULL},

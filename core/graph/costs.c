@@ -1,6 +1,9 @@
 #include "core/graph/costs.h"
 
+#include "core/graph/graph.h"
+
 #include <stdlib.h>
+#include <string.h>
 
 dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err)
 {
@@ -17,6 +20,46 @@ dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err)
     }
     costs->node_count = node_count;
     *out = costs;
+    return DT_OK;
+}
+
+dt_status dt_costs_gather_start(const dt_costs *like, uint32_t node_count, dt_cost_gatherer *it,
+                                dt_error *err)
+{
+    dt_costs *costs = NULL;
+    DT_TRY(dt_costs_new(node_count, &costs, err));
+    *it = (dt_cost_gatherer){costs, DT_NEW(&costs->arena, int64_t, node_count), 0};
+    if (!it->wire_ns) {
+        dt_costs_free(costs);
+        return DT_NO_MEMORY(err);
+    }
+    costs->source = like->source;
+    costs->contention.slowdown_millionths = like->contention.slowdown_millionths;
+    costs->device_name = like->device_name;
+    costs->network_name = like->network_name;
+    memcpy(costs->notes, like->notes, sizeof costs->notes);
+    costs->note_count = like->note_count;
+    costs->lacks_database = like->lacks_database;
+    return DT_OK;
+}
+
+dt_status dt_costs_gather(dt_cost_gatherer *it, uint32_t to, const dt_costs *from, uint32_t node,
+                          dt_error *err)
+{
+    dt_costs *costs = it->out;
+    uint32_t *const counts[DT_ORIGIN_COUNT] = {[DT_ORIGIN_MODELLED] = &costs->modelled_count,
+                                               [DT_ORIGIN_GIVEN] = &costs->given_count,
+                                               [DT_ORIGIN_MISSING] = &costs->missing_count,
+                                               [DT_ORIGIN_MEASURED] = &costs->measured_count,
+                                               [DT_ORIGIN_FITTED] = &costs->fitted_count};
+    if ((it->total_ns += costs->node_ns[to] = from->node_ns[node]) > DT_MAX_TOTAL_NS)
+        return DT_BAD_INPUT(err, "the time overflows: a rank's costs pass 1e12 us");
+    costs->limiters[to] = from->limiters[node];
+    costs->spreads[to] = from->spreads[node];
+    ++*counts[costs->origins[to] = from->origins[node]];
+    it->wire_ns[to] = from->contention.wire_ns ? from->contention.wire_ns[node] : 0;
+    if (it->wire_ns[to] > 0)
+        costs->contention.wire_ns = it->wire_ns;
     return DT_OK;
 }
 

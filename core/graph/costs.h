@@ -65,6 +65,20 @@ static inline uint32_t dt_costs_estimated_count(const dt_costs *costs)
 /* All costs 0 and all names NULL. */
 dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err);
 
+/* Makes costs for a graph whose nodes are copies of those of others. */
+typedef struct {
+    dt_costs *out;
+    int64_t *wire_ns;
+    int64_t total_ns;
+} dt_cost_gatherer;
+
+/* The costs borrow their source, hardware and notes from `like`, and have its slowdown. */
+dt_status dt_costs_gather_start(const dt_costs *like, uint32_t node_count, dt_cost_gatherer *it,
+                                dt_error *err);
+/* Gives node `to` the cost of node `node` of `from`. */
+dt_status dt_costs_gather(dt_cost_gatherer *it, uint32_t to, const dt_costs *from, uint32_t node,
+                          dt_error *err);
+
 /* Writes where the costs came from, as the member "costs" of the open object. */
 void dt_costs_write(const dt_costs *costs, dt_writer *writer);
 

@@ -52,11 +52,11 @@ int64_t dt_stages_step_nodes(const dt_stages *stages)
     return node_count * stages->pipeline->microbatch_count;
 }
 
-dt_status dt_stages_check_size(const dt_stages *stages, dt_error *err)
+dt_status dt_stages_check_size(const dt_stages *stages, int limit, dt_error *err)
 {
-    if (dt_stages_step_nodes(stages) > DT_MAX_NODES)
+    if (dt_stages_step_nodes(stages) > limit)
         return DT_BAD_INPUT(err, "the stages' nodes times the microbatches pass the limit of %d",
-                            DT_MAX_NODES);
+                            limit);
     return DT_OK;
 }
 
@@ -128,7 +128,7 @@ dt_status dt_stages_read(dt_input *input, const char *path, dt_stages *out, dt_e
             return status;
         }
         if (dt_stages_step_nodes(out) / pipeline->microbatch_count > DT_MAX_NODES)
-            return dt_stages_check_size(out, err);
+            return dt_stages_check_size(out, DT_MAX_NODES, err);
     }
     return dt_stages_read_settings(&root, out, err);
 }

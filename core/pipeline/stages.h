@@ -7,7 +7,7 @@
 #include "core/pipeline/pipeline.h"
 
 #define DT_STAGES_FORMAT "dovetail-stages"
-enum { DT_STAGES_VERSION = 1 };
+enum { DT_STAGES_VERSION = 1, DT_MAX_STEP_NODES = 20 * 1000 * 1000 };
 
 /* A tensor that enters or leaves a stage, with its gradient. */
 typedef struct {
@@ -78,9 +78,15 @@ void dt_stages_free(dt_stages *stages);
 bool dt_settings_tie(const dt_job_settings *settings, dt_tie_member member);
 /* The graphs' nodes times the microbatches. */
 int64_t dt_stages_step_nodes(const dt_stages *stages);
-/* Refuses a step that is too large to unroll. The reader leaves this to its caller, who may first
- * change the microbatches. */
-dt_status dt_stages_check_size(const dt_stages *stages, dt_error *err);
+/* Whether the stages times the microbatches reach 1,024. */
+static inline bool dt_stages_are_long(const dt_stages *stages)
+{
+    return (int64_t)stages->count * stages->pipeline->microbatch_count >= 1024;
+}
+
+/* Refuses a step of more such nodes than `limit`: DT_MAX_NODES to unroll it, or DT_MAX_STEP_NODES
+ * to plan it. The reader leaves this to its caller, who may first change the microbatches. */
+dt_status dt_stages_check_size(const dt_stages *stages, int limit, dt_error *err);
 /* The index in `groups` of one of a stage's groups. */
 uint32_t dt_stages_find_group(const dt_stages *stages, const char *name);
 /* A path that the file at `path` gives. NULL when out of memory. */

@@ -15,6 +15,16 @@ static dt_status append(dt_order *order, uint32_t node, dt_error *err)
     return DT_OK;
 }
 
+dt_status dt_order_read_limit(const dt_json *root, int64_t *limit_bytes, dt_error *err)
+{
+    const dt_json *limit = dt_json_get(root, "memory_limit_bytes");
+    *limit_bytes = -1;
+    if (limit && (!dt_json_integer(limit, limit_bytes) || *limit_bytes < 0))
+        return DT_BAD_INPUT(err, "\"memory_limit_bytes\" must be a number of bytes, but is %s",
+                            dt_json_describe(limit));
+    return DT_OK;
+}
+
 dt_status dt_order_from_json(const dt_json *root, const dt_graph *graph, dt_order *order,
                              dt_error *err)
 {
@@ -25,11 +35,7 @@ dt_status dt_order_from_json(const dt_json *root, const dt_graph *graph, dt_orde
     if (format)
         DT_TRY(dt_json_check_format(root, DT_PLAN_FORMAT, DT_PLAN_VERSION, err));
     order->is_from_plan = format != NULL;
-    const dt_json *limit = dt_json_get(root, "memory_limit_bytes");
-    order->limit_bytes = -1;
-    if (limit && (!dt_json_integer(limit, &order->limit_bytes) || order->limit_bytes < 0))
-        return DT_BAD_INPUT(err, "\"memory_limit_bytes\" must be a number of bytes, but is %s",
-                            dt_json_describe(limit));
+    DT_TRY(dt_order_read_limit(root, &order->limit_bytes, err));
     const dt_json *list = dt_json_is(root, DT_JSON_ARRAY) ? root : dt_json_get(root, "order");
     if (!dt_json_is(list, DT_JSON_ARRAY))
         return DT_BAD_INPUT(err, "\"order\" must be a list of node names, but is %s",

@@ -30,4 +30,7 @@ void dt_order_free(dt_order *order);
 dt_status dt_order_write(const dt_graph *graph, const uint32_t *nodes, size_t length,
                          dt_output *output, dt_error *err);
 
+/* A plan's "memory_limit_bytes", or -1. */
+dt_status dt_order_read_limit(const dt_json *root, int64_t *limit_bytes, dt_error *err);
+
 #endif

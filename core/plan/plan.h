@@ -2,8 +2,8 @@
  *
  * validate.h checks an order, and order.h reads and writes one by itself. A plan's file is a
  * graph's (graph_write.h) with the order and the figures added, so it stands alone. pricer.h is how
- * a rewrite asks for the costs of new nodes. A plan for several ranks is in
- * core/ranks/job_plan.h. */
+ * a rewrite asks for the costs of new nodes. A plan for several ranks is in core/ranks/job_plan.h,
+ * and repetition.h is the compact form of a step with many microbatches. */
 #ifndef DT_CORE_PLAN_PLAN_H
 #define DT_CORE_PLAN_PLAN_H
 
@@ -34,6 +34,9 @@ typedef struct {
 struct dt_plan {
     const dt_graph *graph;
     const dt_costs *costs;
+    /* NULL unless this is part of a compact job. The graph is then a template, and `order` is
+     * empty. */
+    const dt_repetition *repetition;
     dt_score score;
     dt_score original; /* of the graph's own order */
     int64_t lower_bound_ns;
@@ -50,6 +53,22 @@ struct dt_plan {
     uint32_t length;
     uint32_t order[]; /* without inputs */
 };
+
+/* These two count each copy of a template's node. */
+static inline uint32_t dt_plan_node_count(const dt_plan *plan)
+{
+    return plan->repetition ? plan->repetition->node_count : plan->graph->node_count;
+}
+
+static inline uint32_t dt_plan_collective_count(const dt_plan *plan)
+{
+    return plan->repetition ? plan->repetition->collective_count : plan->graph->collective_count;
+}
+
+static inline dt_node_name dt_plan_copy_name(const dt_plan *plan, uint32_t copy)
+{
+    return dt_copy_name(plan->graph, plan->repetition, copy);
+}
 
 dt_status dt_plan_new(const dt_graph *graph, const dt_costs *costs, uint32_t length, dt_plan **out,
                       dt_error *err);

@@ -36,7 +36,10 @@ void dt_plan_write_fields(const dt_plan *plan, bool stands_alone, dt_writer *wri
     }
     dt_graph_write_body(writer, plan->graph, plan->costs, stands_alone);
     dt_write_line(writer);
-    dt_graph_write_names(writer, "order", plan->graph, plan->order, plan->length);
+    if (plan->repetition)
+        dt_repetition_write(plan->graph, plan->repetition, writer);
+    else
+        dt_graph_write_names(writer, "order", plan->graph, plan->order, plan->length);
 }
 
 void dt_plan_write(const dt_plan *plan, dt_output *output)

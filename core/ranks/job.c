@@ -15,7 +15,7 @@ static const char *copy_text(dt_job *job, const char *text)
 dt_status dt_job_add_graph(dt_job *job, dt_graph *graph, dt_costs *costs, dt_error *err)
 {
     dt_rank_graph shared = {graph, costs, DT_NEW(&job->arena, uint32_t, graph->collective_count),
-                            DT_NEW(&job->arena, uint32_t, graph->node_count)};
+                            DT_NEW(&job->arena, uint32_t, graph->node_count), NULL};
     if (!DT_RESERVE(job->graphs, job->graph_capacity, job->graph_count + 1) || job->arena.failed) {
         dt_costs_free(costs);
         dt_graph_free(graph);
@@ -74,7 +74,7 @@ static bool gives_same_costs(const dt_graph *a, const dt_graph *b)
     return true;
 }
 
-static void use_costs(const dt_costs *costs, dt_rank *rank)
+void dt_rank_use_costs(const dt_costs *costs, dt_rank *rank)
 {
     rank->node_ns = costs->node_ns;
     rank->origins = costs->origins;
@@ -83,7 +83,7 @@ static void use_costs(const dt_costs *costs, dt_rank *rank)
 
 dt_status dt_job_copy_costs(dt_job *job, const dt_costs *costs, dt_rank *rank, dt_error *err)
 {
-    use_costs(costs, rank);
+    dt_rank_use_costs(costs, rank);
     rank->node_ns = dt_arena_copy(&job->arena, rank->node_ns, costs->node_count * sizeof(int64_t));
     rank->origins = dt_arena_copy(&job->arena, rank->origins, costs->node_count);
     return job->arena.failed ? DT_NO_MEMORY(err) : DT_OK;
@@ -95,7 +95,7 @@ static dt_status cost_twin(dt_job *job, const dt_graph *graph, const dt_coster *
 {
     const dt_rank_graph *shared = &job->graphs[rank->graph_index];
     if (shared->costs->source == DT_COSTS_MODEL || gives_same_costs(graph, shared->graph)) {
-        use_costs(shared->costs, rank);
+        dt_rank_use_costs(shared->costs, rank);
         return DT_OK;
     }
     dt_costs *costs = NULL;
@@ -123,7 +123,7 @@ dt_status dt_job_adopt_unjoined(dt_job *job, dt_graph *graph, const dt_coster *c
         dt_graph_free(graph);
         return status;
     }
-    use_costs(costs, out);
+    dt_rank_use_costs(costs, out);
     return dt_job_add_graph(job, graph, costs, err);
 }
 
@@ -154,14 +154,20 @@ dt_status dt_job_add_rank(dt_job *job, const dt_rank *rank, dt_error *err)
     return DT_OK;
 }
 
+static void free_graphs(dt_rank_graph *graphs, uint32_t count)
+{
+    for (uint32_t s = 0; s < count; s++) {
+        dt_costs_free(graphs[s].costs);
+        dt_graph_free(graphs[s].graph);
+    }
+    free(graphs);
+}
+
 void dt_job_free(dt_job *job)
 {
-    for (uint32_t s = 0; s < job->graph_count; s++) {
-        dt_costs_free(job->graphs[s].costs);
-        dt_graph_free(job->graphs[s].graph);
-    }
+    free_graphs(job->graphs, job->graph_count);
+    free_graphs(job->templates, job->template_count);
     free(job->ranks);
-    free(job->graphs);
     free(job->communicators);
     free(job->instances);
     dt_names_free(&job->graph_keys);
@@ -183,8 +189,11 @@ dt_job_label dt_job_label_collective(const dt_job *job, dt_place place)
 {
     dt_job_label label;
     const dt_rank *rank = &job->ranks[place.rank];
-    const dt_node *node = &dt_job_graph(job, rank)->nodes[place.node];
-    (void)snprintf(label.text, sizeof label.text, "'%.100s' on group '%.100s'", node->name,
+    const dt_graph *graph = dt_job_graph(job, rank);
+    const dt_repetition *repetition = dt_job_repetition(job, place.rank);
+    const dt_node *node = &graph->nodes[dt_copy_node(repetition, place.node)];
+    (void)snprintf(label.text, sizeof label.text, "'%.100s' on group '%.100s'",
+                   dt_copy_name(graph, repetition, place.node).text,
                    job->communicators[rank->communicators[node->group]].group.name);
     return label;
 }

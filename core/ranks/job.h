@@ -3,21 +3,24 @@
  * Add the ranks in order, then call dt_job_match(), which finds the calls on different ranks that
  * are one collective (match.c, channels.h), and dt_job_align(), which gives corresponding nodes one
  * cost (align.c, slots.h). job_plan.h holds orders for all ranks, and validate.c proves them free
- * of deadlock. exchange.h builds a job from ranks that are running, in the encoding of pack.h. */
+ * of deadlock. exchange.h builds a job from ranks that are running, in the encoding of pack.h.
+ *
+ * In a compact job every graph is a template. Its collectives are matched as they stand, and each
+ * instance then stands for one in each microbatch. unroll.c makes such a job an ordinary one. */
 #ifndef DT_CORE_RANKS_JOB_H
 #define DT_CORE_RANKS_JOB_H
 
-#include "core/graph/costs.h"
-#include "core/graph/graph.h"
+#include "core/plan/repetition.h"
 
 enum { DT_MAX_RANKS = 65536 };
 
 /* A graph that some ranks have, apart from its costs and what they call its groups. */
 typedef struct {
     dt_graph *graph;
-    dt_costs *costs;       /* its first rank's */
-    uint32_t *collectives; /* nodes, in the input order */
-    uint32_t *ordinal_of;  /* by node: a collective's place in that list */
+    dt_costs *costs;                 /* its first rank's */
+    uint32_t *collectives;           /* nodes, in the input order */
+    uint32_t *ordinal_of;            /* by node: a collective's place in that list */
+    const dt_repetition *repetition; /* NULL unless the job is compact; it has the ranks' orders */
 } dt_rank_graph;
 
 typedef struct {
@@ -67,10 +70,12 @@ typedef struct {
 typedef struct {
     dt_rank *ranks;
     dt_rank_graph *graphs;
+    dt_rank_graph *templates; /* those that `graphs` borrow from, if they were unrolled */
     dt_communicator *communicators;
     dt_instance *instances;
     dt_kind *kinds;
     uint32_t rank_count, graph_count, communicator_count, instance_count, kind_count;
+    uint32_t template_count;
     size_t rank_capacity, graph_capacity, communicator_capacity, instance_capacity;
     /* What the file of a whole pipelined step records, or NULL: its description and two figures. */
     const dt_json *step, *step_us, *original_step_us;
@@ -94,11 +99,16 @@ dt_status dt_job_adopt_unjoined(dt_job *job, dt_graph *graph, const dt_coster *c
                                 dt_error *err);
 /* For a caller that tells graphs apart by itself, and so does not adopt any. Takes over both. */
 dt_status dt_job_add_graph(dt_job *job, dt_graph *graph, dt_costs *costs, dt_error *err);
+/* The first borrows the costs, and the second copies them. */
+void dt_rank_use_costs(const dt_costs *costs, dt_rank *rank);
 dt_status dt_job_copy_costs(dt_job *job, const dt_costs *costs, dt_rank *rank, dt_error *err);
 /* Finds the communicator that a group stands for, or adds it. */
 dt_status dt_job_join(dt_job *job, const dt_group *group, uint32_t *out, dt_error *err);
 /* What the rank points to must live as long as the job. */
 dt_status dt_job_add_rank(dt_job *job, const dt_rank *rank, dt_error *err);
+
+/* For a compact job that is not yet matched. Refuses one over DT_MAX_UNROLLED_NODES. */
+dt_status dt_job_unroll(dt_job *job, dt_error *err);
 
 /* Finds the instances, or names the first collectives that have no counterpart. */
 dt_status dt_job_match(dt_job *job, dt_error *err);
@@ -109,8 +119,20 @@ dt_status dt_job_align(dt_job *job, dt_alignment alignment, dt_error *err);
  * issued it, and that calls are paired as their graphs mean. `orders` is by rank, and each has
  * passed dt_validate(). It shares no logic with the scheduler. */
 dt_status dt_job_validate(const dt_job *job, const uint32_t *const *orders, dt_error *err);
+/* The same for a compact job's own orders, or its input orders. */
+dt_status dt_job_validate_compact(const dt_job *job, bool is_input, dt_error *err);
 
 void dt_job_free(dt_job *job);
+
+static inline bool dt_job_is_compact(const dt_job *job)
+{
+    return job->graph_count > 0 && job->graphs[0].repetition;
+}
+
+static inline const dt_repetition *dt_job_repetition(const dt_job *job, uint32_t rank)
+{
+    return job->graphs[job->ranks[rank].graph_index].repetition;
+}
 
 static inline const dt_graph *dt_job_graph(const dt_job *job, const dt_rank *rank)
 {

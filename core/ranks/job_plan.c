@@ -144,7 +144,8 @@ dt_status dt_job_plan_write_with(const dt_job_plan *plan, dt_member_writer *add,
     dt_writer writer;
     dt_write_start(&writer, output);
     dt_write_string(&writer, "format", DT_JOB_PLAN_FORMAT);
-    dt_write_integer(&writer, "version", DT_JOB_PLAN_VERSION);
+    dt_write_integer(&writer, "version",
+                     plan->whole->repetition ? DT_COMPACT_JOB_PLAN_VERSION : DT_JOB_PLAN_VERSION);
     dt_plan_write_figures(plan->whole, &writer);
     if (add)
         add(context, &writer);

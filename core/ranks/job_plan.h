@@ -6,6 +6,9 @@
 #include "core/plan/plan.h"
 #include "core/ranks/job.h"
 
+/* A compact job's file has this version. An ordinary job's keeps DT_JOB_PLAN_VERSION. */
+enum { DT_COMPACT_JOB_PLAN_VERSION = 2 };
+
 /* A part is one rank class: ranks whose graph, costs, order, limit and timeline are the same. */
 typedef struct {
     dt_plan *plan; /* its steps end with these ranks' own last stream */
@@ -21,7 +24,9 @@ typedef struct dt_job_plan {
     uint32_t part_count;
     uint32_t *part_of; /* by rank */
     /* What was simulated, kept for scheduler/analysis: the timelines by part, and the members of
-     * each collective instance. Their places hold a part instead of a rank. */
+     * each collective instance. Their places hold a part instead of a rank. A compact job keeps
+     * only the scores of its input timelines, and its instances are between the timelines' tasks.
+     */
     struct dt_timeline *input_timelines, *timelines;
     const uint32_t *member_counts;
     dt_place *const *members;

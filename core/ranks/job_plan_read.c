@@ -25,6 +25,7 @@ typedef struct {
     dt_error entry_fault;    /* held back until the version is known */
     uint32_t *communicators; /* by place in the file's list */
     uint32_t communicator_count;
+    int64_t room; /* for further copies, in a compact job */
     dt_arena document;
 } job_reader;
 
@@ -41,8 +42,39 @@ dt_status dt_job_set_order(dt_job *job, const dt_order *order, dt_rank *rank, dt
     return rank->order ? DT_OK : DT_NO_MEMORY(err);
 }
 
+/* Each template is a graph of its own, since the graph holds the orders. */
+static dt_status read_template(job_reader *reader, const dt_json *value, dt_graph *graph,
+                               dt_rank *out, dt_error *err)
+{
+    dt_job *job = reader->job;
+    dt_costs *costs = NULL;
+    dt_repetition *repetition = NULL;
+    dt_status status =
+        dt_repetition_read(value, graph, &reader->room, &job->arena, &repetition, err);
+    if (status == DT_OK)
+        status = reader->coster->cost(reader->coster->context, graph, &costs, err);
+    if (status != DT_OK) {
+        dt_graph_free(graph);
+        return status;
+    }
+    *out = (dt_rank){.graph_index = job->graph_count};
+    DT_TRY(dt_job_add_graph(job, graph, costs, err));
+    job->graphs[out->graph_index].repetition = repetition;
+    dt_rank_use_costs(costs, out);
+    if (repetition->microbatch_count != job->graphs[0].repetition->microbatch_count)
+        return DT_BAD_INPUT(err, "it has other \"microbatches\" than the first plan");
+    int64_t limit_bytes = -1;
+    DT_TRY(dt_order_read_limit(value, &limit_bytes, err));
+    if (limit_bytes >= 0)
+        out->limit = (dt_options){.limit_kind = DT_LIMIT_BYTES, .limit_bytes = limit_bytes};
+    return DT_OK;
+}
+
 static dt_status read_entry(job_reader *reader, const dt_json *value, entry *out, dt_error *err)
 {
+    bool is_compact = dt_json_get(value, "compact_order") != NULL;
+    if (reader->entry_count > 0 && is_compact != dt_job_is_compact(reader->job))
+        return DT_BAD_INPUT(err, "either all plans have a \"compact_order\", or none");
     dt_graph *graph = NULL;
     DT_TRY(dt_graph_reader_take(&reader->graph, value, &graph, err));
     dt_arena *arena = &reader->job->arena;
@@ -50,6 +82,8 @@ static dt_status read_entry(job_reader *reader, const dt_json *value, entry *out
     for (uint32_t k = 0; !arena->failed && k < graph->group_count; k++)
         out->group_names[k] =
             dt_arena_text(arena, graph->groups[k].name, strlen(graph->groups[k].name));
+    if (is_compact)
+        return read_template(reader, value, graph, &out->rank, err);
     DT_TRY(dt_job_adopt_unjoined(reader->job, graph, reader->coster, &out->rank, err));
     out->rank.path = NULL;
     dt_order order = {0};
@@ -153,7 +187,7 @@ static const dt_json *keep(dt_job *job, const dt_json *root, const char *key, dt
 
 static dt_status finish_job(job_reader *reader, const dt_json *root, dt_error *err)
 {
-    DT_TRY(dt_json_check_format(root, DT_JOB_PLAN_FORMAT, DT_JOB_PLAN_VERSION, err));
+    DT_TRY(dt_json_check_format(root, DT_JOB_PLAN_FORMAT, DT_COMPACT_JOB_PLAN_VERSION, err));
     if (err && reader->entry_fault.status != DT_OK)
         *err = reader->entry_fault;
     DT_TRY(reader->entry_fault.status);
@@ -165,7 +199,7 @@ static dt_status finish_job(job_reader *reader, const dt_json *root, dt_error *e
     reader->communicator_count = communicators->count;
     reader->communicators = DT_NEW(&reader->document, uint32_t, communicators->count);
     reader->job->step = keep(reader->job, root, "step", DT_JSON_OBJECT);
-    reader->job->keeps_costs = reader->job->step != NULL;
+    reader->job->keeps_costs = reader->job->step || dt_job_is_compact(reader->job);
     reader->job->step_us = keep(reader->job, root, "step_us", DT_JSON_NUMBER);
     reader->job->original_step_us = keep(reader->job, root, "original_step_us", DT_JSON_NUMBER);
     dt_status status =
@@ -189,7 +223,7 @@ dt_status dt_job_plan_read(dt_input *input, const char *path, const dt_coster *c
 {
     dt_input_set_limit(input, MAX_JOB_PLAN_GIB);
     dt_input_allow_any_ratio(input);
-    job_reader reader = {.job = job, .graph.path = path, .coster = coster};
+    job_reader reader = {.job = job, .graph.path = path, .coster = coster, .room = DT_MAX_COPIES};
     const dt_json_stream nodes = dt_graph_reader_nodes(&reader.graph);
     const dt_json_stream plans = {"plans", on_entry, &reader, &nodes};
     dt_json root;

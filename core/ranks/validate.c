@@ -1,14 +1,19 @@
 /* Runs the orders as if every collective blocked its rank until all members had issued it. If that
  * finishes, the collectives have one order that all ranks follow, across communicators too, which
- * is what NCCL asks for. */
+ * is what NCCL asks for. In a compact job, the members of an instance must also be at the same
+ * microbatch. */
 #include "core/ranks/job.h"
 
 #include <inttypes.h>
 
 enum { CYCLE_RANKS_SHOWN = 6 };
 
+/* A compact job may have this many collectives, summed over its ranks and microbatches. */
+#define MAX_CALLS (INT64_C(1) << 33)
+
 typedef struct {
-    const uint32_t *next; /* in its order */
+    const uint32_t *next; /* in its order of copies */
+    uint32_t microbatch;  /* of the collective where it is blocked */
     uint32_t left_count;  /* collectives that it has not issued */
     uint32_t instance;    /* where it is blocked, or DT_NONE */
     bool is_visited;
@@ -25,14 +30,16 @@ typedef struct {
 static void run_to_next_collective(execution *e, uint32_t r)
 {
     const dt_graph *graph = dt_job_graph(e->job, &e->job->ranks[r]);
+    const dt_repetition *repetition = dt_job_repetition(e->job, r);
     runner *it = &e->runners[r];
     it->instance = DT_NONE;
     if (it->left_count == 0)
         return;
-    while (graph->nodes[*it->next].group == DT_NONE)
+    while (!repetition && graph->nodes[*it->next].group == DT_NONE)
         it->next++;
     it->left_count--;
-    it->instance = dt_job_instance_at(e->job, (dt_place){r, *it->next++});
+    it->microbatch = dt_copy_microbatch(repetition, *it->next);
+    it->instance = dt_job_instance_at(e->job, (dt_place){r, dt_copy_node(repetition, *it->next++)});
     if (++e->present_counts[it->instance] == e->job->instances[it->instance].count)
         e->full[e->full_count++] = it->instance;
 }
@@ -43,7 +50,8 @@ static dt_place absentee(const execution *e, uint32_t r)
     const dt_place *place = e->job->instances[e->runners[r].instance].places;
     while (e->runners[place->rank].instance == e->runners[r].instance)
         place++;
-    return *place;
+    return (dt_place){place->rank, dt_copy_of(dt_job_repetition(e->job, place->rank), place->node,
+                                              e->runners[r].microbatch)};
 }
 
 static const char *consequence(const execution *e, uint32_t r)
@@ -81,16 +89,37 @@ static dt_status explain(const execution *e, uint32_t r, dt_error *err)
     return status;
 }
 
+static dt_status refuse_swap(const execution *e, uint32_t a, uint32_t b, dt_error *err)
+{
+    const dt_job *job = e->job;
+    return DT_BAD_INPUT(
+        err,
+        "the orders disagree: microbatches are swapped, so the ranks would exchange the wrong "
+        "data:\n  %s issues %s where %s issues %s",
+        dt_job_label_rank(job, a).text,
+        dt_job_label_collective(job, (dt_place){a, e->runners[a].next[-1]}).text,
+        dt_job_label_rank(job, b).text,
+        dt_job_label_collective(job, (dt_place){b, e->runners[b].next[-1]}).text);
+}
+
 static dt_status execute(execution *e, const uint32_t *const *orders, dt_error *err)
 {
     const dt_job *job = e->job;
     for (uint32_t r = 0; r < job->rank_count; r++) {
         e->runners[r].next = orders[r];
-        e->runners[r].left_count = dt_job_graph(job, &job->ranks[r])->collective_count;
+        const dt_repetition *repetition = dt_job_repetition(job, r);
+        e->runners[r].left_count = repetition ? repetition->collective_count
+                                              : dt_job_graph(job, &job->ranks[r])->collective_count;
         run_to_next_collective(e, r);
     }
     while (e->full_count > 0) {
-        const dt_instance *instance = &job->instances[e->full[--e->full_count]];
+        const uint32_t m = e->full[--e->full_count];
+        const dt_instance *instance = &job->instances[m];
+        const uint32_t first = instance->places[0].rank;
+        for (uint32_t k = 1; k < instance->count; k++)
+            if (e->runners[instance->places[k].rank].microbatch != e->runners[first].microbatch)
+                return refuse_swap(e, first, instance->places[k].rank, err);
+        e->present_counts[m] = 0;
         for (uint32_t k = 0; k < instance->count; k++)
             run_to_next_collective(e, instance->places[k].rank);
     }
@@ -111,5 +140,58 @@ dt_status dt_job_validate(const dt_job *job, const uint32_t *const *orders, dt_e
     };
     dt_status status = arena.failed ? DT_NO_MEMORY(err) : execute(&e, orders, err);
     dt_arena_free(&arena);
+    return status;
+}
+
+static uint32_t count_copies(const dt_job *job, dt_place place)
+{
+    return dt_copy_count(dt_job_repetition(job, place.rank), place.node);
+}
+
+static dt_status check_counts(const dt_job *job, dt_error *err)
+{
+    int64_t calls = 0;
+    for (const dt_instance *it = job->instances; it < job->instances + job->instance_count; it++)
+        for (const dt_place *place = it->places; place < it->places + it->count; place++) {
+            if (count_copies(job, *place) != count_copies(job, it->places[0]))
+                return DT_BAD_INPUT(
+                    err, "%s issues %s %" PRIu32 " times, but %s issues it %" PRIu32,
+                    dt_job_label_rank(job, it->places[0].rank).text,
+                    dt_job_label_collective(job, it->places[0]).text,
+                    count_copies(job, it->places[0]), dt_job_label_rank(job, place->rank).text,
+                    count_copies(job, *place));
+            if ((calls += count_copies(job, *place)) > MAX_CALLS)
+                return DT_BAD_INPUT(err, "the ranks issue more than the limit of 2^33 collectives");
+        }
+    return DT_OK;
+}
+
+/* Many ranks share an order, so its collectives are picked out once. NULL when out of memory. */
+static const uint32_t *list_collectives(const dt_rank_graph *shared, bool is_input, dt_arena *arena)
+{
+    const dt_repetition *it = shared->repetition;
+    const dt_compact_order *order = is_input ? &it->input_order : &it->order;
+    uint32_t *copies = DT_NEW(arena, uint32_t, it->collective_count);
+    for (uint32_t at = 0, count = 0; copies && at < order->length; at++)
+        if (shared->ordinal_of[dt_copy_node(it, order->copies[at])] != DT_NONE)
+            copies[count++] = order->copies[at];
+    return copies;
+}
+
+dt_status dt_job_validate_compact(const dt_job *job, bool is_input, dt_error *err)
+{
+    DT_TRY(check_counts(job, err));
+    dt_arena arena = {0};
+    const uint32_t **by_graph = DT_NEW(&arena, const uint32_t *, job->graph_count);
+    const uint32_t **by_rank = DT_NEW(&arena, const uint32_t *, job->rank_count);
+    for (uint32_t r = 0; r < job->rank_count && !arena.failed; r++) {
+        uint32_t g = job->ranks[r].graph_index;
+        by_rank[r] = by_graph[g] =
+            by_graph[g] ? by_graph[g] : list_collectives(&job->graphs[g], is_input, &arena);
+    }
+    dt_status status = arena.failed ? DT_NO_MEMORY(err) : dt_job_validate(job, by_rank, err);
+    dt_arena_free(&arena);
+    if (status != DT_OK && is_input)
+        dt_error_prefix(err, "the input orders");
     return status;
 }

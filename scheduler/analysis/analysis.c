@@ -28,7 +28,9 @@ dt_status dt_simulation_init(const dt_plan *plan, bool is_input, dt_arena *arena
         return simulate_graph(plan, is_input, arena, out, err);
     out->timelines = is_input ? job->input_timelines : job->timelines;
     for (uint32_t c = 0; c < count; c++)
-        out->orders[c] = is_input ? job->parts[c].input_order : job->parts[c].plan->order;
+        out->orders[c] = is_input                  ? job->parts[c].input_order
+                         : out->timelines[c].timed ? out->timelines[c].timed->order
+                                                   : job->parts[c].plan->order;
     return DT_OK;
 }
 
@@ -47,8 +49,10 @@ dt_place dt_simulation_last_member(const dt_simulation *simulation, dt_place pla
     const dt_job_plan *job = simulation->plan->job;
     if (!job)
         return place;
-    uint32_t instance = job->parts[place.rank].instance_of[place.node];
-    for (uint32_t k = 0; k < job->member_counts[instance]; k++) {
+    const dt_timed_copies *timed = simulation->timelines[place.rank].timed;
+    uint32_t instance =
+        (timed ? timed->instance_of : job->parts[place.rank].instance_of)[place.node];
+    for (uint32_t k = 0; instance != DT_NONE && k < job->member_counts[instance]; k++) {
         dt_place member = job->members[instance][k];
         if (dt_simulation_event(simulation, member)->start_ns >
             dt_simulation_event(simulation, place)->start_ns)
@@ -62,12 +66,14 @@ uint32_t *dt_stream_predecessors(const dt_simulation *simulation, uint32_t rank_
 {
     const dt_plan *plan = dt_class_plan(simulation->plan, rank_class);
     const uint32_t *order = simulation->orders[rank_class];
-    uint32_t *previous = DT_NEW(arena, uint32_t, plan->graph->node_count);
+    uint32_t *previous = DT_NEW(arena, uint32_t, dt_simulation_size(simulation, rank_class));
     uint32_t last[DT_MAX_GROUPS + 1];
     for (uint32_t stream = 0; stream <= plan->graph->group_count; stream++)
         last[stream] = DT_NONE;
-    for (uint32_t position = 0; previous && position < plan->length; position++) {
-        uint32_t stream = dt_node_stream(&plan->graph->nodes[order[position]]);
+    for (uint32_t position = 0; previous && position < dt_simulation_length(simulation, rank_class);
+         position++) {
+        uint32_t stream =
+            dt_simulation_task(simulation, (dt_place){rank_class, order[position]}).stream;
         previous[order[position]] = last[stream];
         last[stream] = order[position];
     }

@@ -33,6 +33,44 @@ static inline const dt_plan *dt_class_plan(const dt_plan *plan, uint32_t rank_cl
 /* "compute", or the name of a process group. Streams are numbered as by dt_node_stream(). */
 const char *dt_stream_name(const dt_plan *plan, uint32_t rank_class, uint32_t stream);
 
+/* A compact plan's simulation is by task and not by node (scheduler/sim/compact.h), and has only
+ * the plan's orders. The critical path, the stalls and the diagnosis read it through these. */
+static inline uint32_t dt_simulation_length(const dt_simulation *simulation, uint32_t rank_class)
+{
+    const dt_timed_copies *timed = simulation->timelines[rank_class].timed;
+    return timed ? timed->count : dt_class_plan(simulation->plan, rank_class)->length;
+}
+
+/* The length of an array by node. */
+static inline uint32_t dt_simulation_size(const dt_simulation *simulation, uint32_t rank_class)
+{
+    const dt_timed_copies *timed = simulation->timelines[rank_class].timed;
+    return timed ? timed->count : dt_class_plan(simulation->plan, rank_class)->graph->node_count;
+}
+
+/* Has the stream and what is awaited, but need not have the times. */
+static inline dt_task dt_simulation_task(const dt_simulation *simulation, dt_place place)
+{
+    const dt_timed_copies *timed = simulation->timelines[place.rank].timed;
+    if (timed)
+        return timed->tasks[place.node];
+    const dt_node *node = &dt_class_plan(simulation->plan, place.rank)->graph->nodes[place.node];
+    return (dt_task){.stream = dt_node_stream(node), .awaits = node->awaits};
+}
+
+static inline uint32_t dt_simulation_copy(const dt_simulation *simulation, dt_place place)
+{
+    const dt_timed_copies *timed = simulation->timelines[place.rank].timed;
+    return timed ? timed->copies[place.node] : place.node;
+}
+
+/* The node of the plan's graph, which may be a template. */
+static inline uint32_t dt_simulation_node(const dt_simulation *simulation, dt_place place)
+{
+    return dt_copy_node(dt_class_plan(simulation->plan, place.rank)->repetition,
+                        dt_simulation_copy(simulation, place));
+}
+
 static inline const dt_event *dt_simulation_event(const dt_simulation *simulation, dt_place place)
 {
     return &simulation->timelines[place.rank].events[place.node];

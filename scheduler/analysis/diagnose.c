@@ -25,11 +25,12 @@ static dt_status add_critical_path(const dt_simulation *simulation, uint32_t bus
     for (const dt_path_piece *piece = path.pieces; piece < path.pieces + path.count; piece++) {
         dt_place at = piece->place;
         const dt_plan *own = dt_class_plan(simulation->plan, at.rank);
-        uint32_t row = dt_node_stream(&own->graph->nodes[at.node]);
+        uint32_t row = dt_simulation_task(simulation, at).stream;
         if (row > 0 && at.rank != busiest)
             row = row_named(out, dt_stream_name(simulation->plan, at.rank, row));
         out->streams[row].critical_ns += piece->end_ns - piece->start_ns;
-        out->critical_by_origin_ns[own->costs->origins[at.node]] += piece->end_ns - piece->start_ns;
+        out->critical_by_origin_ns[own->costs->origins[dt_simulation_node(simulation, at)]] +=
+            piece->end_ns - piece->start_ns;
     }
     for (uint32_t row = 1; row < out->stream_count; row++)
         if (out->streams[row].critical_ns > out->streams[out->limiting_stream].critical_ns)
@@ -55,7 +56,9 @@ static dt_status add_exposures(const dt_simulation *simulation, uint32_t busiest
     }
     while (longest.count > 0 && out->exposure_count < DT_MAX_EXPOSURES) {
         dt_ranked next = dt_heap_pop(&longest);
-        out->exposures[out->exposure_count++] = (dt_exposure){next.task, -next.key};
+        const dt_place at = {busiest, next.task};
+        out->exposures[out->exposure_count++] = (dt_exposure){
+            dt_simulation_node(simulation, at), dt_simulation_copy(simulation, at), -next.key};
     }
     return DT_OK;
 }
@@ -71,11 +74,12 @@ static dt_status diagnose(const dt_plan *plan, dt_arena *arena, dt_diagnosis *ou
                           .is_limited_by_memory = plan->with_more_memory.step_ns > 0};
     for (uint32_t stream = 0; stream < out->stream_count; stream++)
         out->streams[stream].name = dt_stream_name(plan, busiest, stream);
-    for (uint32_t i = 0; i < graph->node_count; i++) {
+    for (uint32_t i = 0; i < dt_simulation_size(&simulation, busiest); i++) {
+        uint32_t stream = dt_simulation_task(&simulation, (dt_place){busiest, i}).stream;
         const dt_event *event = &simulation.timelines[busiest].events[i];
-        dt_stream_load *load = &out->streams[dt_node_stream(&graph->nodes[i])];
+        dt_stream_load *load = &out->streams[stream];
         load->busy_ns += event->end_ns - event->start_ns;
-        load->collective_count += graph->nodes[i].group != DT_NONE;
+        load->collective_count += stream > 0;
     }
     DT_TRY(add_critical_path(&simulation, busiest, arena, out, err));
     return add_exposures(&simulation, busiest, arena, out, err);

@@ -13,8 +13,8 @@ typedef struct {
 } dt_stream_load;
 
 typedef struct {
-    uint32_t node;
-    int64_t exposed_ns; /* how long compute stalled for it, or had already finished */
+    uint32_t node, copy; /* these differ only in a compact plan */
+    int64_t exposed_ns;  /* how long compute stalled for it, or had already finished */
 } dt_exposure;
 
 enum { DT_MAX_EXPOSURES = 5 };

@@ -32,21 +32,23 @@ static void share_wait(stall_finder *f, uint32_t position, uint32_t awaited, int
     }
 }
 
-static void list_stalls(stall_finder *f, const dt_plan *plan)
+static void list_stalls(stall_finder *f)
 {
     const dt_timeline *timeline = &f->simulation->timelines[f->rank_class];
     int64_t compute_end_ns = 0;
     uint32_t ends_last = DT_NONE;
-    for (uint32_t position = 0; position < plan->length; position++) {
+    const uint32_t length = dt_simulation_length(f->simulation, f->rank_class);
+    for (uint32_t position = 0; position < length; position++) {
         uint32_t i = f->simulation->orders[f->rank_class][position];
         const dt_event *event = &timeline->events[i];
-        share_wait(f, position, plan->graph->nodes[i].awaits, event->issue_ns);
-        if (plan->graph->nodes[i].group == DT_NONE)
+        const dt_task task = dt_simulation_task(f->simulation, (dt_place){f->rank_class, i});
+        share_wait(f, position, task.awaits, event->issue_ns);
+        if (task.stream == 0)
             compute_end_ns = event->end_ns;
         else if (event->end_ns == timeline->score.step_ns)
             ends_last = i;
     }
-    share_wait(f, plan->length, ends_last, compute_end_ns);
+    share_wait(f, length, ends_last, compute_end_ns);
 }
 
 /* Only one wait can stall for a collective, so each collective has two stalls at most. */
@@ -56,10 +58,10 @@ dt_status dt_find_stalls(const dt_simulation *simulation, uint32_t rank_class, d
     const dt_plan *plan = dt_class_plan(simulation->plan, rank_class);
     stall_finder f = {simulation, rank_class,
                       .previous = dt_stream_predecessors(simulation, rank_class, arena)};
-    f.found.items = DT_NEW(arena, dt_stall, 2 * (size_t)plan->graph->collective_count);
+    f.found.items = DT_NEW(arena, dt_stall, 2 * (size_t)dt_plan_collective_count(plan));
     if (arena->failed)
         return DT_NO_MEMORY(err);
-    list_stalls(&f, plan);
+    list_stalls(&f);
     *out = f.found;
     return DT_OK;
 }

@@ -58,6 +58,17 @@ static void find_heads(path_finder *r, uint32_t *const *orders)
     }
 }
 
+static const dt_repetition *repetition_of(const dt_rank_classes *classes, uint32_t c)
+{
+    return dt_job_repetition(classes->job, classes->items[c].rank);
+}
+
+/* A node that runs once follows only the last copy of one that repeats, unless that accumulates. */
+static bool follows_all_copies(const dt_repetition *it, uint32_t node, uint32_t need)
+{
+    return !it || it->kinds[node] != DT_RUNS_ONCE || it->kinds[need] != DT_REPEATS;
+}
+
 static void pass_tail_back(path_finder *r, dt_place at)
 {
     const dt_rank_class *rank_class = &r->classes->items[at.rank];
@@ -73,7 +84,26 @@ static void pass_tail_back(path_finder *r, dt_place at)
         instance->tail_ns = dt_max(instance->tail_ns, rest_ns);
     }
     for (const uint32_t *need = node->needs; need < node->needs + node->need_count; need++)
-        tail_ns[*need] = dt_max(tail_ns[*need], rest_ns);
+        if (follows_all_copies(repetition_of(r->classes, at.rank), at.node, *need))
+            tail_ns[*need] = dt_max(tail_ns[*need], rest_ns);
+}
+
+/* Jackson's rule on one stream. All the copies of a template's node have its head and its tail. */
+static int64_t bound_stream(const path_finder *r, uint32_t c, uint32_t stream, dt_jackson *jackson)
+{
+    const dt_simulator *simulator = dt_class_simulator(r->classes, c);
+    for (uint32_t i = 0; i < simulator->graph->node_count; i++) {
+        const dt_task *task = &simulator->items[i];
+        int64_t count = dt_copy_count(repetition_of(r->classes, c), i);
+        const instance_paths *instance = &r->instances[r->classes->items[c].instance_of[i]];
+        if (stream == 0)
+            dt_jackson_add(jackson, r->paths[c].head_ns[i], task->compute_ns * count,
+                           r->paths[c].tail_ns[i]);
+        else if (task->stream == stream)
+            dt_jackson_add(jackson, instance->head_ns, task->transfer_ns * count,
+                           instance->tail_ns);
+    }
+    return dt_jackson_run(jackson);
 }
 
 static dt_status bound(const dt_rank_classes *classes, uint32_t *const *orders, dt_arena *arena,
@@ -92,7 +122,7 @@ static dt_status bound(const dt_rank_classes *classes, uint32_t *const *orders, 
         most_nodes = count > most_nodes ? count : most_nodes;
     }
     r.visits = DT_NEW(arena, dt_place, all_nodes);
-    dt_jackson compute = dt_jackson_new(most_nodes, arena);
+    dt_jackson jackson = dt_jackson_new(most_nodes, arena);
     if (!r.paths || arena->failed)
         return DT_NO_MEMORY(err);
 
@@ -100,11 +130,11 @@ static dt_status bound(const dt_rank_classes *classes, uint32_t *const *orders, 
     while (r.visit_count)
         pass_tail_back(&r, r.visits[--r.visit_count]);
     for (uint32_t c = 0; c < classes->count; c++) {
-        const dt_simulator *simulator = dt_class_simulator(classes, c);
-        for (uint32_t i = 0; i < simulator->graph->node_count; i++)
-            dt_jackson_add(&compute, r.paths[c].head_ns[i], simulator->items[i].compute_ns,
-                           r.paths[c].tail_ns[i]);
-        *bound_ns = dt_max(*bound_ns, dt_jackson_run(&compute));
+        /* An ordinary rank's own bound has covered its groups' streams. */
+        uint32_t last =
+            repetition_of(classes, c) ? dt_class_simulator(classes, c)->graph->group_count : 0;
+        for (uint32_t stream = 0; stream <= last; stream++)
+            *bound_ns = dt_max(*bound_ns, bound_stream(&r, c, stream, &jackson));
     }
     for (const instance_paths *it = r.instances; it < r.instances + classes->instance_count; it++)
         *bound_ns = dt_max(*bound_ns, it->head_ns + it->transfer_ns + it->tail_ns);
@@ -114,7 +144,7 @@ static dt_status bound(const dt_rank_classes *classes, uint32_t *const *orders, 
 dt_status dt_cross_rank_bound(const dt_rank_classes *classes, uint32_t *const *orders,
                               int64_t *bound_ns, dt_error *err)
 {
-    if (classes->count == 1) /* its own bound is at least as high */
+    if (classes->count == 1 && !repetition_of(classes, 0)) /* its own bound is at least as high */
         return DT_OK;
     dt_arena arena = {0};
     dt_status status = bound(classes, orders, &arena, bound_ns, err);

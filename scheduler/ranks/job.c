@@ -5,6 +5,7 @@
 #include "scheduler/ranks/collective_order.h"
 #include "scheduler/ranks/cross_rank_bound.h"
 #include "scheduler/ranks/job_search.h"
+#include "scheduler/sim/compact.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -71,6 +72,27 @@ static dt_status unify_inputs(planner *p, dt_error *err)
     return DT_OK;
 }
 
+static dt_compact_rank compact_rank(const dt_rank_classes *classes, uint32_t c)
+{
+    const dt_rank_class *it = &classes->items[c];
+    return (dt_compact_rank){&it->model->simulator, dt_job_repetition(classes->job, it->rank),
+                             it->instance_of};
+}
+
+static dt_status find_input_peak(const planner *p, uint32_t c, int64_t *out, dt_error *err)
+{
+    const dt_compact_rank rank = compact_rank(&p->classes, c);
+    if (rank.repetition)
+        return dt_compact_peak(&rank, true, out, err);
+    dt_score own;
+    dt_score agreed = {0};
+    DT_TRY(dt_simulate_score(rank.simulator, rank.simulator->own_order, &own, err));
+    if (!p->plan->inputs_agree)
+        DT_TRY(dt_simulate_score(rank.simulator, p->inputs[c], &agreed, err));
+    *out = dt_max(own.peak_bytes, agreed.peak_bytes);
+    return DT_OK;
+}
+
 /* A relative or unset limit starts from the higher peak of the input order, before or after it was
  * made to agree. */
 static dt_status find_limits(planner *p, bool is_unset_unlimited, dt_error *err)
@@ -78,15 +100,11 @@ static dt_status find_limits(planner *p, bool is_unset_unlimited, dt_error *err)
     int64_t *peak_bytes = DT_NEW(&p->arena, int64_t, p->classes.count);
     if (!peak_bytes)
         return DT_NO_MEMORY(err);
-    for (uint32_t c = 0; c < p->classes.count; c++) {
-        const dt_simulator *simulator = dt_class_simulator(&p->classes, c);
-        dt_score own;
-        dt_score agreed = {0};
-        DT_TRY(dt_simulate_score(simulator, simulator->own_order, &own, err));
-        if (!p->plan->inputs_agree)
-            DT_TRY(dt_simulate_score(simulator, p->inputs[c], &agreed, err));
-        peak_bytes[c] = dt_max(own.peak_bytes, agreed.peak_bytes);
-    }
+    bool needs_peaks = !is_unset_unlimited;
+    for (const dt_rank *it = p->job->ranks; it < p->job->ranks + p->job->rank_count; it++)
+        needs_peaks |= it->limit.limit_kind == DT_LIMIT_PERCENT;
+    for (uint32_t c = 0; needs_peaks && c < p->classes.count; c++)
+        DT_TRY(find_input_peak(p, c, &peak_bytes[c], err));
     for (uint32_t r = 0; r < p->job->rank_count; r++) {
         int64_t own_bytes = peak_bytes[p->classes.class_of[r]];
         p->limit_bytes[r] = dt_options_limit_bytes(&p->job->ranks[r].limit, own_bytes,
@@ -120,9 +138,13 @@ static dt_status validate_rank(const planner *p, uint32_t r, const uint32_t *ord
                                int64_t limit_bytes, dt_early_read *early_read, dt_error *err)
 {
     const dt_simulator *simulator = simulator_of(p, r);
-    dt_status status = dt_validate(simulator->graph, order, length, limit_bytes, early_read, err);
+    const dt_repetition *repetition = dt_job_repetition(p->job, r);
+    dt_status status =
+        repetition ? dt_validate_compact(simulator->graph, repetition, limit_bytes, early_read, err)
+                   : dt_validate(simulator->graph, order, length, limit_bytes, early_read, err);
     dt_score score;
-    if (status == DT_ERR_INFEASIBLE && dt_simulate_score(simulator, order, &score, NULL) == DT_OK)
+    if (status == DT_ERR_INFEASIBLE && !repetition &&
+        dt_simulate_score(simulator, order, &score, NULL) == DT_OK)
         status = dt_refuse_limit(simulator, order, score.peak_bytes, limit_bytes,
                                  "the order's peak", err);
     if (status != DT_OK)
@@ -154,13 +176,17 @@ static dt_status add_part(planner *p, const dt_rank_class *rank_class, dt_error 
     const dt_timeline *before = &p->plan->input_timelines[p->plan->part_count];
     const dt_timeline *after = &p->plan->timelines[p->plan->part_count];
     const dt_simulator *simulator = &rank_class->model->simulator;
+    const dt_repetition *repetition = dt_job_repetition(p->job, rank_class->rank);
     dt_plan *plan = NULL;
-    DT_TRY(dt_plan_new(simulator->graph, rank_class->model->costs, simulator->order_length, &plan,
-                       err));
+    DT_TRY(dt_plan_new(simulator->graph, rank_class->model->costs,
+                       repetition ? 0 : simulator->order_length, &plan, err));
+    plan->repetition = repetition;
     memcpy(plan->order, p->orders[rank_class->rank], plan->length * sizeof *plan->order);
     plan->score = after->score;
     plan->original = before->score;
-    plan->lower_bound_ns = rank_class->model->bound_ns;
+    plan->lower_bound_ns = repetition ? 0 : rank_class->model->bound_ns;
+    for (uint32_t i = 0; repetition && i < simulator->graph->node_count; i++)
+        plan->lower_bound_ns += simulator->items[i].compute_ns * dt_copy_count(repetition, i);
     plan->limit_bytes = p->limit_bytes[rank_class->rank];
     plan->early_host_read = p->early_reads[rank_class->rank];
     p->plan->parts[p->plan->part_count++] = (dt_job_part){
@@ -204,6 +230,32 @@ static dt_status sum_up(dt_job_plan *plan, int64_t bound_ns, dt_error *err)
     return DT_OK;
 }
 
+/* Only the scores of the input orders are kept, since the events take most of the memory. */
+static dt_status simulate_compact(planner *p, const dt_rank_classes *classes, dt_error *err)
+{
+    dt_job_plan *plan = p->plan;
+    dt_compact_rank *ranks = DT_NEW(&p->arena, dt_compact_rank, classes->count);
+    plan->input_timelines = DT_NEW(&plan->arena, dt_timeline, classes->count);
+    if (!ranks || !plan->input_timelines)
+        return DT_NO_MEMORY(err);
+    for (uint32_t c = 0; c < classes->count; c++)
+        ranks[c] = compact_rank(classes, c);
+    const dt_compact_job job = {ranks, classes->count, classes->member_counts,
+                                classes->instance_count};
+    dt_arena scratch = {0};
+    dt_compact_run run;
+    dt_status status = dt_simulate_compact(&job, true, &scratch, &run, err);
+    for (uint32_t c = 0; status == DT_OK && c < classes->count; c++)
+        plan->input_timelines[c].score = run.timelines[c].score;
+    dt_arena_free(&scratch);
+    DT_TRY(status);
+    DT_TRY(dt_simulate_compact(&job, false, &plan->arena, &run, err));
+    plan->timelines = run.timelines;
+    plan->member_counts = run.member_counts;
+    plan->members = run.members;
+    return DT_OK;
+}
+
 /* Simulates the validated orders, and adds a part to the plan for each class of tagged ranks. */
 static dt_status score(planner *p, dt_error *err)
 {
@@ -222,11 +274,17 @@ static dt_status score(planner *p, dt_error *err)
         inputs[c] = p->inputs[p->classes.class_of[classes.items[c].rank]];
         orders[c] = p->orders[classes.items[c].rank];
     }
-    DT_TRY(dt_rank_classes_simulate(&classes, inputs, &plan->arena, &plan->input_timelines, err));
-    DT_TRY(dt_rank_classes_simulate(&classes, orders, &plan->arena, &plan->timelines, err));
+    if (dt_job_is_compact(p->job)) {
+        DT_TRY(simulate_compact(p, &classes, err));
+    } else {
+        DT_TRY(
+            dt_rank_classes_simulate(&classes, inputs, &plan->arena, &plan->input_timelines, err));
+        DT_TRY(dt_rank_classes_simulate(&classes, orders, &plan->arena, &plan->timelines, err));
+    }
     for (uint32_t c = 0; c < classes.count; c++)
         DT_TRY(add_part(p, &classes.items[c], err));
-    int64_t bound_ns = dt_rank_classes_lower_bound(&classes);
+    /* A template's own bound heeds its fences, which stand elsewhere in the whole step. */
+    int64_t bound_ns = dt_job_is_compact(p->job) ? 0 : dt_rank_classes_lower_bound(&classes);
     DT_TRY(dt_cross_rank_bound(&classes, orders, &bound_ns, err));
     return sum_up(plan, bound_ns, err);
 }
@@ -279,9 +337,36 @@ static dt_status take_order(planner *p, uint32_t r, dt_error *err)
     return DT_OK;
 }
 
+/* The templates' own orders, made to agree, stand in for the ranks' where only a sequence of the
+ * nodes is needed: to tell rank classes apart, and to find the lower bound. */
+static dt_status check_compact(planner *p, dt_error *err)
+{
+    const dt_job *job = p->job;
+    for (uint32_t c = 0; c < p->classes.count; c++) {
+        const dt_compact_rank rank = compact_rank(&p->classes, c);
+        dt_status status = dt_validate_input_order(rank.simulator->graph, rank.repetition, err);
+        if (status != DT_OK) {
+            dt_error_prefix(err, "%s", dt_job_label_rank(job, p->classes.items[c].rank).text);
+            return status;
+        }
+    }
+    DT_TRY(unify_inputs(p, err));
+    p->plan->inputs_agree = true;
+    for (uint32_t r = 0; r < job->rank_count; r++)
+        p->orders[r] = p->inputs[p->classes.class_of[r]];
+    DT_TRY(find_limits(p, true, err));
+    DT_TRY(tag_ranks(p, err));
+    DT_TRY(validate_ranks(p, true, err));
+    DT_TRY(dt_job_validate_compact(job, false, err));
+    DT_TRY(dt_job_validate_compact(job, true, err));
+    return score(p, err);
+}
+
 static dt_status check(planner *p, const dt_options *options, dt_error *err)
 {
     DT_TRY(prepare(p, options, false, err));
+    if (dt_job_is_compact(p->job))
+        return check_compact(p, err);
     for (uint32_t r = 0; r < p->job->rank_count; r++)
         DT_TRY(take_order(p, r, err));
     DT_TRY(validate_together(p, err));

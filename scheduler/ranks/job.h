@@ -20,7 +20,8 @@ dt_status dt_job_schedule(dt_job *job, const dt_options *options, dt_job_plan *p
 
 /* Validates and scores the ranks' own orders. Reads the option "align". */
 dt_status dt_job_check(dt_job *job, const dt_options *options, dt_job_plan *plan, dt_error *err);
-/* The same, with the hosts' time. `launches` is by graph of the job, and then by node. */
+/* The same, with the hosts' time. `launches` is by graph of the job, and then by node, or
+ * in a compact job by copy. */
 dt_status dt_job_check_with_hosts(dt_job *job, const dt_host_launch *const *launches,
                                   dt_job_plan *plan, dt_error *err);
 

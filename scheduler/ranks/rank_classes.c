@@ -121,6 +121,7 @@ static dt_status open_classes(const dt_kind_model *models, dt_rank_classes *clas
 {
     const dt_job *job = classes->job;
     int64_t total_ns = 0;
+    int64_t copies = 0;
     classes->items = DT_NEW(arena, dt_rank_class, classes->count);
     for (uint32_t r = 0, c = 0; !arena->failed && r < job->rank_count; r++) {
         if (classes->class_of[r] != c)
@@ -128,10 +129,20 @@ static dt_status open_classes(const dt_kind_model *models, dt_rank_classes *clas
         const dt_kind_model *model = &models[job->ranks[r].kind];
         uint32_t node_count = model->simulator.graph->node_count;
         classes->items[c++] = (dt_rank_class){r, model, DT_NEW(arena, uint32_t, node_count)};
-        for (uint32_t i = 0; i < node_count; i++)
-            total_ns += model->simulator.node_ns[i];
-        if (total_ns > MAX_JOB_NS)
-            return DT_BAD_INPUT(err, "the time overflows: the ranks' costs pass 1e14 us in all");
+        const dt_repetition *repetition = dt_job_repetition(job, r);
+        for (uint32_t i = 0; i < node_count; i++) {
+            int64_t count = dt_copy_count(repetition, i);
+            if (model->simulator.node_ns[i] > (MAX_JOB_NS - total_ns) / count)
+                return DT_BAD_INPUT(err,
+                                    "the time overflows: the ranks' costs pass 1e14 us in all");
+            total_ns += model->simulator.node_ns[i] * count;
+        }
+        copies += repetition ? (int64_t)node_count * repetition->microbatch_count : 0;
+        if (copies > DT_MAX_COPIES)
+            return DT_BAD_INPUT(err,
+                                "the nodes times the microbatches, over the ranks that behave "
+                                "differently, pass the limit of %d",
+                                DT_MAX_COPIES);
     }
     return arena->failed ? DT_NO_MEMORY(err) : DT_OK;
 }

@@ -108,17 +108,16 @@ bool dt_simulator_launches_kernel(const dt_simulator *simulator, uint32_t node)
                 : simulator->node_ns[node] > 0;
 }
 
-static void total_time(const dt_simulator *simulator, dt_timeline *timeline)
+dt_score dt_program_score(const dt_program *program)
 {
     int64_t step_ns = 0;
     int64_t compute_ns = 0;
-    for (uint32_t i = 0; i < simulator->graph->node_count; i++) {
-        const dt_event *event = &timeline->events[i];
+    for (uint32_t i = 0; i < program->item_count; i++) {
+        const dt_event *event = &program->events[i];
         step_ns = dt_max(step_ns, event->end_ns);
-        compute_ns += simulator->items[i].stream ? 0 : event->end_ns - event->start_ns;
+        compute_ns += program->items[i].stream ? 0 : event->end_ns - event->start_ns;
     }
-    timeline->score.step_ns = step_ns;
-    timeline->score.exposed_ns = step_ns - compute_ns;
+    return (dt_score){.step_ns = step_ns, .exposed_ns = step_ns - compute_ns};
 }
 
 static void simulate_memory(const dt_simulator *simulator, const uint32_t *order,
@@ -188,7 +187,7 @@ dt_status dt_simulate_together(const dt_participant *ranks, uint32_t count,
         return DT_NO_MEMORY(err);
     (void)dt_timer_run(timer);
     for (uint32_t r = 0; r < count; r++) {
-        total_time(ranks[r].simulator, &out[r]);
+        out[r].score = dt_program_score(&programs[r]);
         simulate_memory(ranks[r].simulator, ranks[r].order, &out[r]);
     }
     return DT_OK;

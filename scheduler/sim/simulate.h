@@ -8,7 +8,8 @@
  * cache is added by allocator.h, and core/graph/fusion.h says what a compiler never allocates.
  *
  * timing.h is the clock, which also makes ranks wait for each other and streams slow each other.
- * precedence.h lists what must run before each node, and peak.h explains an order's peak. */
+ * precedence.h lists what must run before each node, and peak.h explains an order's peak.
+ * compact.h applies the same rules to a template that is repeated for each microbatch. */
 #ifndef DT_SCHEDULER_SIM_SIMULATE_H
 #define DT_SCHEDULER_SIM_SIMULATE_H
 
@@ -31,13 +32,26 @@ typedef struct {
     dt_arena arena;
 } dt_simulator;
 
+/* The copies of a compact order that the clock was given, in that order. Arrays are by task. */
+typedef struct {
+    uint32_t *copies;
+    dt_task *tasks;
+    uint32_t *instance_of; /* DT_NONE unless it is a collective between several participants */
+    uint32_t *order;       /* 0, 1, 2 and so on */
+    uint32_t count;
+} dt_timed_copies;
+
 typedef struct dt_timeline {
     dt_score score;
     int64_t input_bytes;    /* live at the start */
     uint32_t peak_position; /* in the order; DT_NONE when the inputs alone make the peak */
     dt_event *events;       /* by node */
     uint32_t *last_use;     /* by storage: its last position in the order; DT_NONE if never freed */
+    dt_timed_copies *timed; /* NULL unless the order is compact; `events` are then by task */
 } dt_timeline;
+
+/* The step and the exposed time of a program that has run. */
+dt_score dt_program_score(const dt_program *program);
 
 /* Borrows `graph` and `costs`. Free the simulator whatever the status. */
 dt_status dt_simulator_init(const dt_graph *graph, const dt_costs *costs, dt_simulator *simulator,

@@ -7,6 +7,7 @@ typedef struct cursor {
     const dt_step_action *action;
     const dt_segment *segment; /* the next one */
     uint32_t issued, count, first_task, rank;
+    uint32_t first_message;   /* numbers its messages among all, for the clock */
     struct cursor *next;      /* in its row; finished ones are dropped as they are met */
     struct cursor **siblings; /* by phase, of its stage and microbatch; NULL if that is empty */
     struct cursor *previous;  /* the microbatch before, if this one may not overtake it */
@@ -41,6 +42,7 @@ typedef struct {
     uint32_t *member_counts;
     dt_timer *timer;
     dt_interleaving *out;
+    uint32_t message_count;
     bool is_coarse;
 } interleaver;
 
@@ -86,7 +88,7 @@ static void find_partner(cursor *backward)
     c->partner = backward;
 }
 
-static void start_cursors(const interleaver *w, cursor **table)
+static void start_cursors(interleaver *w, cursor **table)
 {
     const dt_outline *outline = w->outline;
     const dt_pipeline *pipeline = &outline->layout->pipeline;
@@ -103,12 +105,14 @@ static void start_cursors(const interleaver *w, cursor **table)
                           action->body->count,
                           total - w->out->starts[r],
                           r,
+                          w->message_count,
                           .siblings = stage + (size_t)action->microbatch * DT_PHASE_COUNT};
             c->siblings[action->phase] = c;
             for (size_t k = 0; dt_phase_runs_once(action->phase) && k < pipeline->microbatch_count;
                  k++)
                 stage[k * DT_PHASE_COUNT + action->phase] = c;
             total += c->count;
+            w->message_count += action->body->message_count;
             link = &c->next;
         }
     }
@@ -137,7 +141,7 @@ static void cost_messages(const interleaver *w, const cursor *c, task_arrays to)
             (dt_task){0, cost_ns, dt_layout_group(layout, c->rank, with.pp_group) + 1, DT_NONE};
         const int64_t *wire_ns = layout->costs->contention.wire_ns;
         to.wire_ns[task] = wire_ns ? wire_ns[prototype] : 0;
-        to.instance_of[task] = w->out->starts[sender->rank] + sender->first_task + k;
+        to.instance_of[task] = sender->first_message + k;
         w->member_counts[to.instance_of[task]] = 2;
     }
 }
@@ -150,8 +154,7 @@ static void list_tasks(const interleaver *w, const cursor *c, task_arrays to)
         to.wire_ns[task] = segment->wire_ns;
         if (to.launches && (!c->peer || c->is_remote))
             to.launches[task] = segment->launch;
-        to.instance_of[task] = w->out->starts[c->rank] + task;
-        w->member_counts[to.instance_of[task]] += !c->peer;
+        to.instance_of[task] = DT_NONE;
         if (segment->task.awaits == DT_NONE)
             continue;
         const cursor *awaited = c->siblings[segment->awaited_phase];
@@ -212,18 +215,17 @@ static void start(interleaver *w, int64_t cap_bytes, dt_arena *arena)
     w->cursors = DT_NEW(arena, cursor, w->outline->starts[ranks]);
     w->ranks = DT_NEW(arena, rank_state, ranks);
     w->programs = DT_NEW(arena, dt_program, ranks);
-    *w->out = (dt_interleaving){w->outline, .starts = DT_NEW(arena, uint32_t, (size_t)ranks + 1)};
+    *w->out = (dt_interleaving){w->outline, w->policy,
+                                .starts = DT_NEW(arena, uint32_t, (size_t)ranks + 1)};
     if (arena->failed)
         return;
     start_cursors(w, table);
-    uint32_t total = w->out->starts[ranks];
-    w->member_counts = DT_NEW(arena, uint32_t, total);
-    w->out->entries = DT_NEW(arena, dt_segment_ref, total);
-    w->out->launches = w->is_coarse ? DT_NEW(arena, dt_host_launch, total) : NULL;
+    w->out->segment_count = w->out->starts[ranks];
+    w->member_counts = DT_NEW(arena, uint32_t, w->message_count);
     for (uint32_t r = 0; r < ranks && !arena->failed; r++)
         start_rank(w, r, cap_bytes, arena);
     if (!arena->failed)
-        w->timer = dt_timer_new(w->programs, ranks, w->member_counts, total, arena);
+        w->timer = dt_timer_new(w->programs, ranks, w->member_counts, w->message_count, arena);
 }
 
 static bool has_ended(const interleaver *w, uint32_t rank, uint32_t task)
@@ -459,48 +461,102 @@ static int64_t time_under_stress(const interleaver *w)
 /* Simulates the finished orders again, since a rank with a fixed order starts some tasks sooner. */
 static dt_status score(const interleaver *w, dt_arena *scratch, dt_error *err)
 {
-    const dt_outline *outline = w->outline;
-    uint32_t ranks = outline->layout->pipeline.rank_count;
+    uint32_t ranks = w->outline->layout->pipeline.rank_count;
     int64_t *ends_ns = DT_NEW(scratch, int64_t, ranks);
-    dt_segment_ref *by_task = DT_NEW(scratch, dt_segment_ref, w->out->starts[ranks]);
-    if (scratch->failed)
+    if (!ends_ns)
         return DT_NO_MEMORY(err);
-    for (uint32_t r = 0; r < ranks; r++)
-        if (w->programs[r].length < w->programs[r].item_count)
-            return DT_FAIL(err, DT_ERR_INTERNAL, "the step got stuck; this is a bug in dovetail");
     (void)dt_timer_run(w->timer);
-    for (uint32_t r = 0; r < ranks; r++) {
-        const dt_program *program = &w->programs[r];
-        for (uint32_t at = outline->starts[r], task = 0; at < outline->starts[r + 1]; at++)
-            for (uint32_t k = 0; k < w->cursors[at].count; k++)
-                by_task[task++] = (dt_segment_ref){at, k};
-        for (uint32_t at = 0; at < program->length; at++) {
-            ends_ns[r] = dt_max(ends_ns[r], program->events[at].end_ns);
-            w->out->entries[w->out->starts[r] + at] = by_task[program->order[at]];
-            if (program->launches)
-                w->out->launches[w->out->starts[r] + at] = program->launches[program->order[at]];
-        }
-    }
-    dt_layout_add_ties(outline->layout, ends_ns);
+    for (uint32_t r = 0; r < ranks; r++)
+        ends_ns[r] = dt_program_score(&w->programs[r]).step_ns;
+    dt_layout_add_ties(w->outline->layout, ends_ns);
     for (uint32_t r = 0; r < ranks; r++)
         w->out->step_ns = dt_max(w->out->step_ns, ends_ns[r]);
+    w->out->stressed_ns = w->policy.stress > 1 ? time_under_stress(w) : 0;
     return DT_OK;
+}
+
+static void list_rank_entries(const interleaver *w, uint32_t r, dt_segment_ref *by_task)
+{
+    const dt_program *program = &w->programs[r];
+    const dt_host_launch *launches = w->ranks[r].tasks.launches;
+    for (uint32_t at = w->outline->starts[r], task = 0; at < w->outline->starts[r + 1]; at++)
+        for (uint32_t k = 0; k < w->cursors[at].count; k++)
+            by_task[task++] = (dt_segment_ref){at, k};
+    for (uint32_t at = 0; at < program->length; at++) {
+        w->out->entries[w->out->starts[r] + at] = by_task[program->order[at]];
+        if (launches)
+            w->out->launches[w->out->starts[r] + at] = launches[program->order[at]];
+    }
+}
+
+static dt_status list_entries(const interleaver *w, dt_arena *arena, dt_arena *scratch,
+                              dt_error *err)
+{
+    dt_interleaving *out = w->out;
+    uint32_t ranks = w->outline->layout->pipeline.rank_count;
+    uint32_t longest = 0;
+    for (uint32_t r = 0; r < ranks; r++)
+        longest = (uint32_t)dt_max(longest, w->programs[r].length);
+    dt_segment_ref *by_task = DT_NEW(scratch, dt_segment_ref, longest);
+    out->starts = dt_arena_copy(arena, out->starts, ((size_t)ranks + 1) * sizeof *out->starts);
+    out->entries = DT_NEW(arena, dt_segment_ref, out->segment_count);
+    out->launches = w->is_coarse ? DT_NEW(arena, dt_host_launch, out->segment_count) : NULL;
+    if (!by_task || arena->failed)
+        return DT_NO_MEMORY(err);
+    for (uint32_t r = 0; r < ranks; r++)
+        list_rank_entries(w, r, by_task);
+    return DT_OK;
+}
+
+static dt_status run(interleaver *w, int64_t cap_bytes, dt_arena *scratch, dt_error *err)
+{
+    start(w, cap_bytes, scratch);
+    if (scratch->failed)
+        return DT_NO_MEMORY(err);
+    scale_transfers(w, w->policy.stretch, 1);
+    dt_timer_open(w->timer);
+    for (uint32_t r; (r = dt_timer_next_idle(w->timer)) != DT_NONE;)
+        take_turn(w, r);
+    scale_transfers(w, 1, w->policy.stretch);
+    for (uint32_t r = 0; r < w->outline->layout->pipeline.rank_count; r++)
+        if (w->programs[r].length < w->programs[r].item_count)
+            return DT_FAIL(err, DT_ERR_INTERNAL, "the step got stuck; this is a bug in dovetail");
+    return DT_OK;
+}
+
+static dt_status interleave(interleaver w, int64_t cap_bytes, bool is_timed, dt_arena *arena,
+                            dt_error *err)
+{
+    dt_arena scratch = {0};
+    w.is_coarse = w.outline->variants[0]->is_coarse;
+    dt_status status = run(&w, cap_bytes, &scratch, err);
+    if (status == DT_OK && is_timed)
+        status = score(&w, &scratch, err);
+    if (status == DT_OK && arena)
+        status = list_entries(&w, arena, &scratch, err);
+    else
+        w.out->starts = NULL;
+    dt_arena_free(&scratch);
+    return status;
 }
 
 dt_status dt_interleave(const dt_outline *outline, dt_interleave_policy policy, int64_t cap_bytes,
                         dt_arena *arena, dt_interleaving *out, dt_error *err)
 {
-    interleaver w = {outline, policy, .out = out};
-    w.is_coarse = outline->variants[0]->is_coarse;
-    start(&w, cap_bytes, arena);
-    if (arena->failed)
-        return DT_NO_MEMORY(err);
-    scale_transfers(&w, policy.stretch, 1);
-    dt_timer_open(w.timer);
-    for (uint32_t r; (r = dt_timer_next_idle(w.timer)) != DT_NONE;)
-        take_turn(&w, r);
-    scale_transfers(&w, 1, policy.stretch);
-    DT_TRY(score(&w, arena, err));
-    out->stressed_ns = policy.stress > 1 ? time_under_stress(&w) : 0;
-    return DT_OK;
+    return interleave((interleaver){outline, policy, .out = out}, cap_bytes, true, arena, err);
+}
+
+dt_status dt_interleave_untimed(const dt_outline *outline, dt_interleave_policy policy,
+                                int64_t cap_bytes, dt_arena *arena, dt_interleaving *out,
+                                dt_error *err)
+{
+    return interleave((interleaver){outline, policy, .out = out}, cap_bytes, false, arena, err);
+}
+
+bool dt_is_same_policy(dt_interleave_policy a, dt_interleave_policy b)
+{
+    return a.window == b.window && a.waits_for_whole == b.waits_for_whole &&
+           a.preference == b.preference && a.eager_ns == b.eager_ns &&
+           a.spare_percent == b.spare_percent && a.takes_turns == b.takes_turns &&
+           a.stretch == b.stretch && a.stress == b.stress;
 }

@@ -27,6 +27,8 @@ typedef struct {
     int64_t stretch, stress;
 } dt_interleave_policy;
 
+bool dt_is_same_policy(dt_interleave_policy a, dt_interleave_policy b);
+
 /* Each rank computes one action at a time, in the order of its row. */
 #define DT_IN_TURN ((dt_interleave_policy){1, true, DT_IN_ROW_ORDER, -1, 100, false, 1, 1})
 
@@ -36,15 +38,22 @@ typedef struct {
 
 typedef struct {
     const dt_outline *outline;
+    dt_interleave_policy policy;
     int64_t step_ns, peak_bytes;
     int64_t stressed_ns; /* without the host and tied gradients; 0 unless the policy asks for it */
     dt_segment_ref *entries;  /* in the order in which they are issued */
     dt_host_launch *launches; /* by entry; NULL unless the cuts are coarse */
     uint32_t *starts;         /* by rank, into `entries` */
+    uint32_t segment_count;
 } dt_interleaving;
 
-/* The outline must fit `cap_bytes`. `arena` owns the result. */
+/* The outline must fit `cap_bytes`. `arena` owns the result; if it is NULL, there are only the
+ * figures. */
 dt_status dt_interleave(const dt_outline *outline, dt_interleave_policy policy, int64_t cap_bytes,
                         dt_arena *arena, dt_interleaving *out, dt_error *err);
+/* The same without the times, which saves a simulation. */
+dt_status dt_interleave_untimed(const dt_outline *outline, dt_interleave_policy policy,
+                                int64_t cap_bytes, dt_arena *arena, dt_interleaving *out,
+                                dt_error *err);
 
 #endif

@@ -180,6 +180,13 @@ static int64_t share_of(int64_t size_bytes, int64_t room_bytes)
     return share > 1 ? WHOLE_ROOM + 1 : (int64_t)(share * (double)WHOLE_ROOM);
 }
 
+static dt_status copy_timetable(dt_timetable *it, uint32_t ranks, dt_arena *arena, dt_error *err)
+{
+    *it = (dt_timetable){dt_arena_copy(arena, it->actions, it->starts[ranks] * sizeof(dt_action)),
+                         dt_arena_copy(arena, it->starts, ((size_t)ranks + 1) * sizeof(uint32_t))};
+    return arena->failed ? DT_NO_MEMORY(err) : DT_OK;
+}
+
 static dt_status search(builder *b, const int64_t *rooms_bytes, dt_timetable *out, dt_error *err)
 {
     dt_pipeline *pipeline = &b->pipeline;
@@ -196,13 +203,10 @@ static dt_status search(builder *b, const int64_t *rooms_bytes, dt_timetable *ou
     if (status == DT_ERR_INFEASIBLE)
         return build_serial(pipeline, &b->scratch, out, err);
     DT_TRY(status);
-    const dt_timetable *found = &plan->timetable;
-    uint32_t ranks = pipeline->rank_count;
-    *out = (dt_timetable){
-        dt_arena_copy(&b->scratch, found->actions, found->starts[ranks] * sizeof(dt_action)),
-        dt_arena_copy(&b->scratch, found->starts, ((size_t)ranks + 1) * sizeof(uint32_t))};
+    *out = plan->timetable;
+    status = copy_timetable(out, pipeline->rank_count, &b->scratch, err);
     dt_pipeline_plan_free(plan);
-    return b->scratch.failed ? DT_NO_MEMORY(err) : DT_OK;
+    return status;
 }
 
 /* Renumbers the microbatches so that each stage takes them in order, as its accumulators need. They
@@ -308,6 +312,23 @@ static void find_peaks(const builder *b)
     }
 }
 
+/* The times that a search was told are not those to compare its timetable by. */
+static dt_status estimate_untuned(builder *b, const dt_timetable *timetable, dt_error *err)
+{
+    dt_pipeline pipeline = b->outline->layout->pipeline;
+    pipeline.stages =
+        dt_arena_copy(&b->scratch, pipeline.stages, pipeline.stage_count * sizeof(dt_stage));
+    if (!pipeline.stages)
+        return DT_NO_MEMORY(err);
+    dt_timetable_request request = dt_timetable_from(b->request.source);
+    request.splits_all = b->request.splits_all;
+    dt_outline_time_stages(b->outline, request, &pipeline);
+    dt_pipeline_run run;
+    DT_TRY(dt_pipeline_simulate(&pipeline, timetable, &b->scratch, &run, err));
+    b->outline->estimate_ns = run.step_ns;
+    return DT_OK;
+}
+
 static dt_status lay_rows(builder *b, dt_timetable timetable, dt_error *err)
 {
     memset(b->is_fused, 0, (size_t)b->pipeline.stage_count * b->pipeline.microbatch_count);
@@ -321,7 +342,10 @@ static dt_status lay_rows(builder *b, dt_timetable timetable, dt_error *err)
         for (uint32_t at = lowered.starts[r]; at < lowered.starts[r + 1]; at++)
             append_action(b, lowered.actions[at]);
     find_peaks(b);
-    return DT_OK;
+    b->outline->timetable = timetable;
+    b->outline->estimate_ns = run.step_ns;
+    bool is_tuned = b->request.exposed_percent != 100 || b->request.delay_percent != 0;
+    return is_tuned ? estimate_untuned(b, &timetable, err) : DT_OK;
 }
 
 /* The pipeline's model of memory is coarse, so a rank that comes out too full is given less. */
@@ -387,6 +411,8 @@ dt_status dt_outline_fill(dt_outline *outline, dt_timetable_request request, int
     outline->peak_bytes = DT_NEW(arena, int64_t, b.pipeline.rank_count);
     dt_status status =
         b.scratch.failed || arena->failed ? DT_NO_MEMORY(err) : fill(&b, cap_bytes, err);
+    if (status == DT_OK)
+        status = copy_timetable(&outline->timetable, b.pipeline.rank_count, arena, err);
     dt_arena_free(&b.scratch);
     return status;
 }

@@ -23,6 +23,10 @@ typedef struct {
     dt_step_action *actions;
     uint32_t *starts;                  /* by rank, into `actions` */
     int64_t *input_bytes, *peak_bytes; /* by rank, with the optimizer's reserve */
+    /* The pipeline simulator's step, with each action as long as it takes alone. It leaves out
+     * multiplexing, and what runs once a step. */
+    int64_t estimate_ns;
+    dt_timetable timetable; /* that the rows were made from */
 } dt_outline;
 
 /* A timetable's source is a row of dt_named_schedules, or one of these. The last is

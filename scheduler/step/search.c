@@ -101,6 +101,12 @@ static dt_status try_named(dt_trials *trials, const dt_layout *layout, int sourc
         is_done = true;
         for (uint32_t rank = 0; style == DT_ORDER_MORE_MEMORY && rank < trials->rank_count; rank++)
             is_done &= config.levels[rank] == top;
+        if (trials->sample_count) {
+            dt_trials_shortlist(trials,
+                                top == DT_HOIST_NONE ? DT_BASELINE_NAMED : DT_BASELINE_NAMED_ONCE,
+                                &config, outline);
+            continue;
+        }
         if (top == DT_HOIST_NONE) {
             DT_TRY(try_baseline(trials, DT_BASELINE_NAMED, outline, err));
             continue;
@@ -152,8 +158,28 @@ static dt_status try_config(dt_trials *trials, const dt_outline_config *config, 
     DT_TRY(dt_trials_outline(trials, config, &outline, err));
     if (!dt_trials_fit(trials, outline))
         return DT_OK;
-    DT_TRY(try_baseline(trials, DT_BASELINE_SEARCHED, outline, err));
+    /* Where memory is tight, no estimate tells which of these gains most from multiplexing. */
+    if (trials->sample_count)
+        dt_trials_shortlist(trials, DT_BASELINE_SEARCHED, config, outline);
+    else
+        DT_TRY(try_baseline(trials, DT_BASELINE_SEARCHED, outline, err));
     return dt_trials_seed(trials, config, outline, err);
+}
+
+/* In a long step, each baseline has had only estimates so far. */
+static dt_status try_shortlist(dt_trials *trials, dt_error *err)
+{
+    trials->shortlist[DT_BASELINE_OVERLAPPED] = trials->shortlist[DT_BASELINE_NAMED_ONCE];
+    for (dt_baseline k = 0; k < DT_BASELINE_COUNT; k++) {
+        const dt_trial *it = &trials->shortlist[k];
+        if (it->outcome.outline)
+            DT_TRY(try_baseline(trials, k, it->outcome.outline, err));
+    }
+    /* Whatever the effort, one named schedule is multiplexed. */
+    const dt_trial *best = trials->deferred;
+    return trials->sample_count && best->outcome.outline
+               ? dt_trials_seed(trials, &best->config, best->outcome.outline, err)
+               : DT_OK;
 }
 
 static dt_status try_searched(dt_trials *trials, const dt_layout *layout, dt_error *err)
@@ -242,6 +268,7 @@ static dt_status try_least(dt_trials *trials, dt_error *err)
         least_bytes = dt_min(least_bytes, dt_outline_peak(outline));
         DT_TRY(try_config(trials, &config, err));
     }
+    DT_TRY(try_shortlist(trials, err));
     if (search->baselines[DT_BASELINE_MULTIPLEXED].outline)
         return DT_OK;
     return DT_FAIL(err, DT_ERR_INFEASIBLE,
@@ -291,21 +318,26 @@ static dt_status run(dt_trials *trials, dt_error *err)
         DT_TRY(try_all_named(trials, it, err));
     for (const dt_layout *it = search->layouts; it < search->layouts + search->open_count; it++)
         DT_TRY(try_searched(trials, it, err));
+    DT_TRY(try_shortlist(trials, err));
     if (!search->baselines[DT_BASELINE_MULTIPLEXED].outline)
         DT_TRY(try_least(trials, err));
     DT_TRY(try_megatron(trials, err));
+    if (trials->sample_count)
+        dt_trials_charge_checking(trials);
     DT_TRY(dt_trials_climb(trials, err));
     DT_TRY(dt_trials_settle(trials, err));
+    if (trials->sample_count)
+        DT_TRY(dt_trials_confirm(trials, err));
     return search->arena.failed ? DT_NO_MEMORY(err) : DT_OK;
 }
 
 dt_status dt_step_search_run(dt_step_search *search, dt_error *err)
 {
-    dt_trials trials = {.search = search, .rank_count = search->stages->pipeline->rank_count};
+    dt_trials trials = {.search = search,
+                        .rank_count = search->stages->pipeline->rank_count,
+                        .sample_count = dt_sample_microbatches(search->stages)};
     dt_trials_charge_unrolling(&trials);
-    dt_status status = run(&trials, err);
-    dt_arena_free(&trials.scratch);
-    return status;
+    return run(&trials, err);
 }
 
 dt_status dt_step_search_skip(dt_step_search *search, dt_outline *out, dt_error *err)
@@ -333,5 +365,6 @@ void dt_step_search_free(dt_step_search *search)
     }
     for (uint32_t k = 0; k < search->layout_count; k++)
         dt_layout_free(&search->layouts[k]);
+    dt_names_free(&search->template_keys);
     dt_arena_free(&search->arena);
 }

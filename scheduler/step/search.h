@@ -25,6 +25,7 @@ typedef struct {
     int64_t step_ns, peak_bytes;
     bool fits;
     int64_t stressed_ns;
+    bool is_sampled; /* the figures are extended from a trial with fewer microbatches */
 } dt_step_outcome;
 
 #define DT_NO_CAP DT_MAX_TOTAL_BYTES
@@ -34,6 +35,7 @@ enum { DT_MAX_LAYOUTS = 3 };
 typedef struct {
     dt_hoisting hoisting;
     dt_template templates[DT_HOIST_COUNT];
+    uint32_t numbers[DT_HOIST_COUNT]; /* of those, by dt_template_number() */
     const dt_variant *variants[DT_GRAIN_COUNT][DT_HOIST_COUNT][DT_ORDER_STYLE_COUNT];
 } dt_stage_cache;
 
@@ -51,11 +53,13 @@ typedef struct {
     const dt_coster *template_costers, *layout_coster;
 
     dt_stage_cache *caches;
+    dt_names template_keys;
     dt_layout layouts[DT_MAX_LAYOUTS];
     uint32_t layout_count;
     uint32_t open_count; /* the plan may use so many of them; one more may be there for 1F1B */
     dt_step_outcome baselines[DT_BASELINE_COUNT];
     dt_expert_overlap experts;
+    dt_interleaving confirmed; /* in a long step, the last one that was to be the plan */
     dt_arena arena;
 } dt_step_search;
 

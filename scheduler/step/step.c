@@ -1,6 +1,7 @@
 #include "scheduler/step/step.h"
 
 #include "core/graph/graph_compose.h"
+#include "scheduler/analysis/analysis.h"
 #include "scheduler/overlap/reorder.h"
 #include "scheduler/ranks/job.h"
 #include "scheduler/step/unroll.h"
@@ -12,13 +13,15 @@
 static dt_status interleave(dt_step *step, dt_interleave_policy policy, dt_error *err)
 {
     dt_step_search *search = &step->search;
-    DT_TRY(dt_interleave(step->outline, policy, search->cap_bytes, &search->arena, &step->planned,
-                         err));
+    step->planned = search->confirmed;
+    if (step->planned.outline != step->outline || !dt_is_same_policy(step->planned.policy, policy))
+        DT_TRY(dt_interleave(step->outline, policy, search->cap_bytes, &search->arena,
+                             &step->planned, err));
     step->listed = step->planned;
     if (search->stages->has_fences)
         return DT_OK;
-    return dt_interleave(&step->reference, DT_IN_TURN, DT_NO_CAP, &search->arena, &step->listed,
-                         err);
+    return (step->is_compact ? dt_interleave_untimed : dt_interleave)(
+        &step->reference, DT_IN_TURN, DT_NO_CAP, &search->arena, &step->listed, err);
 }
 
 /* The job lacks the other members of the stages' own groups, so they count as never late. */
@@ -49,13 +52,15 @@ static dt_status add_rank(dt_step *step, uint32_t r, const uint8_t **phases,
 {
     dt_job *job = &step->job;
     dt_unrolled_rank it;
-    dt_status status = dt_step_unroll(&step->listed, &step->planned, r, &job->arena, &it, err);
+    dt_status status = (step->is_compact ? dt_step_join : dt_step_unroll)(
+        &step->listed, &step->planned, r, &job->arena, &it, err);
     if (status != DT_OK) {
         dt_costs_free(it.costs);
         dt_graph_free(it.graph);
         return status;
     }
     DT_TRY(dt_job_add_graph(job, it.graph, it.costs, err));
+    job->graphs[r].repetition = it.repetition;
     *phases = it.phases;
     *launches = it.launches;
     dt_rank rank = {.graph_index = r, .order = it.order, .order_length = it.length};
@@ -69,39 +74,32 @@ static dt_status add_rank(dt_step *step, uint32_t r, const uint8_t **phases,
     return dt_job_add_rank(job, &rank, err);
 }
 
-/* Only a late host keeps the compute stream from going straight on to the next node. */
-static int64_t wait_for_host(const dt_plan *plan, const dt_event *events)
+static dt_step_times break_down(const dt_simulation *simulation, uint32_t c, const uint8_t *phases)
 {
-    int64_t total_ns = 0;
+    const dt_plan *plan = dt_class_plan(simulation->plan, c);
+    dt_step_times it = {.compute_ns = plan->score.step_ns - plan->score.exposed_ns};
     int64_t free_ns = 0;
-    for (const uint32_t *i = plan->order; i < plan->order + plan->length; i++) {
-        total_ns += events[*i].issue_ns - free_ns;
-        free_ns = plan->graph->nodes[*i].group == DT_NONE ? events[*i].end_ns : events[*i].issue_ns;
-    }
-    return total_ns;
-}
-
-static dt_step_times break_down(const dt_job_plan *plan, uint32_t r, const uint8_t *phases)
-{
-    const dt_job_part *part = &plan->parts[plan->part_of[r]];
-    const dt_graph *graph = part->plan->graph;
-    dt_step_times it = {.compute_ns = part->plan->score.step_ns - part->plan->score.exposed_ns};
-    for (uint32_t i = 0; i < graph->node_count; i++) {
-        if (graph->nodes[i].awaits == DT_NONE)
+    for (uint32_t position = 0; position < dt_simulation_length(simulation, c); position++) {
+        const dt_place at = {c, simulation->orders[c][position]};
+        const dt_task task = dt_simulation_task(simulation, at);
+        const dt_event *event = dt_simulation_event(simulation, at);
+        /* Only a late host keeps the compute stream from going straight on to the next node. */
+        it.host_ns += event->issue_ns - free_ns;
+        free_ns = task.stream ? event->issue_ns : event->end_ns;
+        if (task.awaits == DT_NONE)
             continue;
-        dt_phase phase = phases[graph->nodes[i].awaits];
-        const dt_event *event = &plan->timelines[plan->part_of[r]].events[i];
+        uint32_t awaited = dt_simulation_node(simulation, (dt_place){c, task.awaits});
+        dt_phase phase = phases[awaited];
         int64_t stall_ns = event->start_ns - event->issue_ns;
         if (dt_phase_computes(phase))
             it.collectives_ns += stall_ns;
         else if (dt_phase_runs_once(phase))
             it.once_ns += stall_ns;
         else if (phase == DT_PHASE_COUNT) /* the rest is a wait for the last rank to end */
-            it.once_ns += dt_min(stall_ns, part->plan->costs->node_ns[graph->nodes[i].awaits]);
+            it.once_ns += dt_min(stall_ns, plan->costs->node_ns[awaited]);
     }
-    it.host_ns = wait_for_host(part->plan, plan->timelines[plan->part_of[r]].events);
-    it.bubble_ns =
-        plan->whole->score.step_ns - it.host_ns - it.compute_ns - it.collectives_ns - it.once_ns;
+    it.bubble_ns = simulation->plan->score.step_ns - it.host_ns - it.compute_ns -
+                   it.collectives_ns - it.once_ns;
     return it;
 }
 
@@ -132,8 +130,10 @@ dt_status dt_step_plan(dt_step *step, dt_error *err)
         dt_blame_scheduler(dt_job_check_with_hosts(&step->job, launches, &step->plan, err), err));
     /* The interleaver overestimates memory, so the simulator's peak replaces its figure. */
     best->peak_bytes = 0;
+    dt_simulation simulation;
+    DT_TRY(dt_simulation_init(step->plan.whole, false, &step->job.arena, &simulation, err));
     for (uint32_t r = 0; r < ranks; r++) {
-        step->times[r] = break_down(&step->plan, r, phases[r]);
+        step->times[r] = break_down(&simulation, step->plan.part_of[r], phases[r]);
         if (step->search.is_coarse)
             DT_TRY(dt_pieces_count(step->outline, r, &step->pieces[r], err));
         best->peak_bytes = dt_max(best->peak_bytes, dt_step_peak_bytes(step, r));

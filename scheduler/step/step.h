@@ -11,7 +11,8 @@
  * 5. outline.h turns a pipeline schedule into a row of actions for each rank.
  * 6. interleave.h simulates the rows, and lets one action compute while another waits.
  * 7. search.h repeats steps 2 to 6 with other choices (trials.h), and keeps the fastest that fits.
- * 8. unroll.h copies the templates into one ordinary graph and order for each rank.
+ * 8. unroll.h joins each rank's templates into one, with a compact order (runs.h), and unrolls that
+ *    unless the step is to stay compact.
  *
  * The result is validated and simulated like any other job. See docs/internals/scheduler.md. */
 #ifndef DT_SCHEDULER_STEP_STEP_H
@@ -30,8 +31,10 @@ typedef struct {
     int64_t bubble_ns;      /* waiting for other ranks of the pipeline */
 } dt_step_times;
 
-/* Starts zeroed, but for the inputs in `search`. Free it whatever the status, before the stages. */
+/* Starts zeroed, but for `is_compact` and the inputs in `search`. Free it whatever the status,
+ * before the stages. */
 typedef struct {
+    bool is_compact; /* the job and its plan are not unrolled */
     dt_step_search search;
     const dt_outline *outline;       /* the one that was chosen */
     dt_outline traced, reference;    /* for a caller's timetable, and to compare the plan with */

@@ -1,6 +1,7 @@
 #include "scheduler/step/template.h"
 
 #include "core/graph/graph_compose.h"
+#include "core/ranks/pack.h"
 #include "scheduler/rewrite/effects.h"
 #include "scheduler/step/experts.h"
 
@@ -388,6 +389,48 @@ dt_status dt_template_build(const dt_stages *stages, uint32_t stage, const dt_ho
     DT_TRY(coster->cost(coster->context, out->graph, &out->costs, err));
     DT_TRY(check_totals(out, err));
     return dt_simulator_init(out->graph, out->costs, &out->simulator, err);
+}
+
+static void pack_numbers(dt_packer *packer, const int64_t *numbers, size_t count)
+{
+    for (size_t k = 0; k < count; k++)
+        dt_pack_number(packer, numbers[k]);
+}
+
+static void pack_node(dt_packer *packer, const dt_template *it, uint32_t i)
+{
+    const dt_node *node = &it->graph->nodes[i];
+    const dt_template_node *own = &it->nodes[i];
+    const int64_t *wire_ns = it->costs->contention.wire_ns;
+    const int64_t fields[] = {
+        node->input_count,        node->need_count, node->group,       node->keep,
+        node->is_stored,          node->is_eager,   own->phase,        own->role,
+        own->moves_tokens,        own->is_gather,   own->is_reduction, it->costs->node_ns[i],
+        wire_ns ? wire_ns[i] : -1};
+    dt_pack_work(packer, it->graph, i);
+    pack_numbers(packer, fields, DT_COUNT(fields));
+    for (uint32_t k = 0; k < node->need_count; k++)
+        dt_pack_number(packer, node->needs[k]);
+    for (uint32_t k = 0; k < node->output_count; k++) {
+        dt_pack_number(packer, node->outputs[k].view_of);
+        dt_pack_number(packer, node->outputs[k].storage);
+    }
+}
+
+uint32_t dt_template_number(const dt_template *it, dt_names *known)
+{
+    const dt_graph *graph = it->graph;
+    dt_packer packer = {0};
+    const int64_t fields[] = {graph->node_count, graph->is_fused,
+                              it->costs->contention.slowdown_millionths};
+    pack_numbers(&packer, fields, DT_COUNT(fields));
+    for (uint32_t i = 0; i < graph->node_count; i++)
+        pack_node(&packer, it, i);
+    for (const dt_storage *s = graph->storages; s < graph->storages + graph->storage_count; s++)
+        pack_numbers(&packer, (int64_t[]){s->size_bytes, s->is_kept}, 2);
+    uint32_t number = dt_pack_intern(&packer, known);
+    free(packer.bytes);
+    return number;
 }
 
 void dt_template_free(dt_template *it)

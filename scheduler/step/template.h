@@ -82,6 +82,9 @@ typedef struct {
 /* Borrows from `stages` and `hoisting`. Free the template whatever the status. */
 dt_status dt_template_build(const dt_stages *stages, uint32_t stage, const dt_hoisting *hoisting,
                             int level, const dt_coster *coster, dt_template *out, dt_error *err);
+/* Numbers templates in `known`. Those with one number differ only in their names, so they have the
+ * same variants. DT_NONE when out of memory. */
+uint32_t dt_template_number(const dt_template *it, dt_names *known);
 void dt_template_free(dt_template *it);
 
 #endif

@@ -29,7 +29,9 @@ typedef struct {
     /* These become seeds if there is work to spare. Their times are without multiplexing. */
     dt_trial deferred[DT_SEED_COUNT];
     struct dt_known_outline *known;
-    dt_arena scratch;
+    /* In a long step: the microbatches of a trial, else 0, and each baseline's best estimate. */
+    uint32_t sample_count;
+    dt_trial shortlist[DT_BASELINE_COUNT];
 } dt_trials;
 
 dt_status dt_trials_variant(dt_trials *trials, uint32_t stage, int level, dt_order_style style,
@@ -42,8 +44,13 @@ dt_status dt_trials_outline(dt_trials *trials, const dt_outline_config *config,
 dt_status dt_trials_interleave(dt_trials *trials, dt_baseline baseline, const dt_outline *outline,
                                dt_interleave_policy policy, dt_step_outcome *out, dt_error *err);
 
+/* The second half of that, for an outcome that is known. */
+void dt_trials_record(dt_trials *trials, dt_baseline baseline, dt_step_outcome outcome);
+
 /* Counts the work of unrolling and checking the result, so that a large job searches less. */
 void dt_trials_charge_unrolling(dt_trials *trials);
+/* In a long step, forgets the baselines' work, which takes far less time than it counts for. */
+void dt_trials_charge_checking(dt_trials *trials);
 /* Lowers the count to `percent` of the effort's budget, to leave the rest for what follows. */
 void dt_trials_cap_work(dt_trials *trials, int percent);
 /* Whether less than `percent` of the effort's budget is spent. */
@@ -64,5 +71,18 @@ dt_status dt_trials_climb(dt_trials *trials, dt_error *err);
 /* Gives up a little of the plan's speed for less memory, and under coarse cuts for safer overlap.
  */
 dt_status dt_trials_settle(dt_trials *trials, dt_error *err);
+
+/* The rest is for long steps (long_step.c). This gives 0 for any other. */
+uint32_t dt_sample_microbatches(const dt_stages *stages);
+/* The outline's first `sample_count` microbatches. */
+dt_status dt_sample_outline(dt_trials *trials, const dt_outline *outline,
+                            dt_timetable_request request, dt_outline *out, dt_error *err);
+/* Turns the step and the peak of a sample's interleaving into guesses for the outline's. */
+void dt_sample_extend(const dt_outline *outline, const dt_outline *sample, dt_interleaving *it);
+/* Keeps an outline that fits if it has the baseline's best estimate, or may become a seed. */
+void dt_trials_shortlist(dt_trials *trials, dt_baseline baseline, const dt_outline_config *config,
+                         const dt_outline *outline);
+/* Interleaves the plan and the best existing baseline in full, and keeps the faster. */
+dt_status dt_trials_confirm(dt_trials *trials, dt_error *err);
 
 #endif

@@ -14,9 +14,7 @@ typedef struct {
 
 /* Either one collective, or compute that may start with a wait. */
 typedef struct {
-    dt_task task; /* `awaits` is a segment of this body, or of the one of `awaited_phase` */
-    int64_t wire_ns;
-    dt_host_launch launch;         /* zero unless the cuts are coarse */
+    /* The interleaver reads the first few at every choice, so they lie together. */
     int64_t peak_bytes, net_bytes; /* at most and at its end, above what was live before */
     int64_t rest_peak_bytes, rest_net_bytes; /* the same from here to the body's end */
     int64_t lead_ns;        /* compute until the next collective; INT64_MAX if there is none */
@@ -26,6 +24,9 @@ typedef struct {
     uint8_t awaited_phase;
     bool awaits_tokens;             /* it starts with the wait for an all-to-all of experts */
     uint32_t needs[DT_PHASE_COUNT]; /* how many segments of each other phase must come first */
+    dt_task task; /* `awaits` is a segment of this body, or of the one of `awaited_phase` */
+    int64_t wire_ns;
+    dt_host_launch launch; /* zero unless the cuts are coarse */
 } dt_segment;
 
 /* One phase's nodes and segments. The first segment's `rest_` figures describe all of it. */

@@ -47,6 +47,17 @@ static void check_schedule(const dt_job_plan *plan)
     REQUIRE(checked_step_ns(fuzz_input_path()) == plan->whole->score.step_ns);
 }
 
+/* A compact job is unrolled, unless that would take the fuzzer too long. */
+static bool is_ordinary(dt_job *job)
+{
+    enum { MOST_NODES = 2000 };
+    dt_error err;
+    for (uint32_t g = 0; dt_job_is_compact(job) && g < job->graph_count; g++)
+        if (job->graphs[g].repetition->node_count > MOST_NODES)
+            return false;
+    return !dt_job_is_compact(job) || fuzz_accepted(dt_job_unroll(job, &err), &err);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     const char *path = fuzz_write_input(data, size);
@@ -58,7 +69,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     dt_job job = {0};
     dt_job_plan plan = {0};
     dt_error err;
-    if (read_job(path, &job, NULL) == DT_OK &&
+    if (read_job(path, &job, NULL) == DT_OK && is_ordinary(&job) &&
         fuzz_accepted(dt_job_schedule(&job, NULL, &plan, &err), &err))
         check_schedule(&plan);
     dt_job_plan_free(&plan);
