@@ -46,7 +46,7 @@ static dt_status read_input(const char *path, unsigned kinds, const dt_options *
     dt_input *input = source->input;
     if (kinds & DT_MAY_BE_STAGES && strcmp(source->format.text, DT_STAGES_FORMAT) == 0) {
         DT_TRY(dt_stages_read(input, path, &source->stages, err));
-        return dt_stages_check_size(&source->stages, DT_MAX_NODES, err);
+        return dt_stages_check_size(&source->stages, err);
     }
     if (!(kinds & DT_MAY_BE_JOB_PLAN && strcmp(source->format.text, DT_JOB_PLAN_FORMAT) == 0))
         return dt_graph_read_input(input, path, &source->graph, &source->arena, &source->root, err);

@@ -204,7 +204,7 @@ static dt_status write_members(job_writer *it, dt_error *err)
 static void add_notes(const job_writer *it, dt_notes *notes)
 {
     const dt_training *run = &it->predictor->run;
-    int64_t most = DT_MAX_STEP_NODES / it->node_count;
+    int64_t most = dt_most_planned_microbatches(it->node_count);
     if (run->cluster.gpus > DT_MAX_RANKS)
         dt_notes_add(notes,
                      "'plan' will refuse the job, since it takes at most %d GPUs. Write the job of "
@@ -214,8 +214,8 @@ static void add_notes(const job_writer *it, dt_notes *notes)
         dt_notes_add(
             notes,
             "'plan' will refuse the job as it is, since its %" PRId64 " nodes times %" PRId64
-            " microbatches pass the limit of %d. Give 'plan' --microbatches %" PRId64 " or fewer.",
-            it->node_count, dt_training_microbatches(run), DT_MAX_STEP_NODES, most);
+            " microbatches pass its limit. Give 'plan' --microbatches %" PRId64 " or fewer.",
+            it->node_count, dt_training_microbatches(run), most);
     if (dt_job_may_not_fit(it->prediction))
         dt_notes_add(notes,
                      "The job may not fit in its memory limit. With --memory-limit +0%%, 'plan' "

@@ -32,15 +32,19 @@ static dt_status choose_form(dt_planned_step *job, dt_error *err)
     job->step.is_compact =
         must_not || (!must_unroll && (nodes > DT_MAX_NODES ||
                                       (dt_stages_are_long(stages) && nodes > SMALL_STEP_NODES)));
-    int limit = job->step.is_compact ? DT_MAX_STEP_NODES : DT_MAX_NODES;
-    dt_status status = dt_stages_check_size(stages, limit, err);
-    if (status != DT_OK)
-        dt_error_append(err, "%s; --microbatches can be at most %" PRId64,
-                        !must_unroll ? ""
-                        : has_trace  ? " for --trace"
-                                     : " for --form unrolled",
-                        limit / (nodes / stages->pipeline->microbatch_count));
-    return status;
+    int64_t count = stages->pipeline->microbatch_count;
+    if (must_unroll && dt_stages_check_size(stages, err) != DT_OK) {
+        dt_error_append(err, " for %s; --microbatches can be at most %" PRId64,
+                        has_trace ? "--trace" : "--form unrolled", DT_MAX_NODES / (nodes / count));
+        return DT_ERR_INPUT;
+    }
+    int64_t most = dt_most_planned_microbatches(nodes / count);
+    if (count > most)
+        return DT_BAD_INPUT(err,
+                            "the stages' %" PRId64 " nodes times %" PRId64 " microbatches pass the "
+                            "limit; --microbatches can be at most %" PRId64,
+                            nodes / count, count, most);
+    return DT_OK;
 }
 
 static dt_status read_job(const char *path, const char *microbatches, dt_planned_step *job,

@@ -52,11 +52,21 @@ int64_t dt_stages_step_nodes(const dt_stages *stages)
     return node_count * stages->pipeline->microbatch_count;
 }
 
-dt_status dt_stages_check_size(const dt_stages *stages, int limit, dt_error *err)
+/* A step that is too large to unroll is planned in compact form, but its search still takes memory
+ * for each action. */
+int64_t dt_most_planned_microbatches(int64_t node_count)
 {
-    if (dt_stages_step_nodes(stages) > limit)
+    enum { MAX_COMPACT_NODES = 20 * 1000 * 1000, MAX_COMPACT_MICROBATCHES = 8192 };
+    node_count = dt_max(node_count, 1);
+    return dt_max(DT_MAX_NODES / node_count,
+                  dt_min(MAX_COMPACT_NODES / node_count, MAX_COMPACT_MICROBATCHES));
+}
+
+dt_status dt_stages_check_size(const dt_stages *stages, dt_error *err)
+{
+    if (dt_stages_step_nodes(stages) > DT_MAX_NODES)
         return DT_BAD_INPUT(err, "the stages' nodes times the microbatches pass the limit of %d",
-                            limit);
+                            DT_MAX_NODES);
     return DT_OK;
 }
 
@@ -128,7 +138,7 @@ dt_status dt_stages_read(dt_input *input, const char *path, dt_stages *out, dt_e
             return status;
         }
         if (dt_stages_step_nodes(out) / pipeline->microbatch_count > DT_MAX_NODES)
-            return dt_stages_check_size(out, DT_MAX_NODES, err);
+            return dt_stages_check_size(out, err);
     }
     return dt_stages_read_settings(&root, out, err);
 }

@@ -7,7 +7,7 @@
 #include "core/pipeline/pipeline.h"
 
 #define DT_STAGES_FORMAT "dovetail-stages"
-enum { DT_STAGES_VERSION = 1, DT_MAX_STEP_NODES = 20 * 1000 * 1000 };
+enum { DT_STAGES_VERSION = 1 };
 
 /* A tensor that enters or leaves a stage, with its gradient. */
 typedef struct {
@@ -84,9 +84,11 @@ static inline bool dt_stages_are_long(const dt_stages *stages)
     return (int64_t)stages->count * stages->pipeline->microbatch_count >= 1024;
 }
 
-/* Refuses a step of more such nodes than `limit`: DT_MAX_NODES to unroll it, or DT_MAX_STEP_NODES
- * to plan it. The reader leaves this to its caller, who may first change the microbatches. */
-dt_status dt_stages_check_size(const dt_stages *stages, int limit, dt_error *err);
+/* The most microbatches that `plan` takes, if the stages' graphs have so many nodes together. */
+int64_t dt_most_planned_microbatches(int64_t node_count);
+/* Refuses a step that is too large to unroll. The reader leaves this to its caller, who may first
+ * change the microbatches. */
+dt_status dt_stages_check_size(const dt_stages *stages, dt_error *err);
 /* The index in `groups` of one of a stage's groups. */
 uint32_t dt_stages_find_group(const dt_stages *stages, const char *name);
 /* A path that the file at `path` gives. NULL when out of memory. */

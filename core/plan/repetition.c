@@ -206,8 +206,17 @@ static dt_status unroll_graph(unroller *u, dt_error *err)
     return DT_OK;
 }
 
-static dt_status unroll_costs(const dt_costs *like, const dt_repetition *it, dt_unrolled *out,
-                              dt_error *err)
+/* The planner adds a few nodes that run once and were never costed. Those stay uncounted. */
+static uint32_t count_uncosted(const dt_graph *template, const dt_costs *costs)
+{
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < template->node_count; i++)
+        count += !template->nodes[i].is_input && costs->origins[i] == DT_ORIGIN_MODELLED;
+    return count - costs->modelled_count;
+}
+
+static dt_status unroll_costs(const dt_graph *template, const dt_costs *like,
+                              const dt_repetition *it, dt_unrolled *out, dt_error *err)
 {
     const dt_graph *graph = out->graph;
     dt_cost_gatherer costs;
@@ -216,6 +225,7 @@ static dt_status unroll_costs(const dt_costs *like, const dt_repetition *it, dt_
     for (uint32_t i = 0; i < graph->node_count; i++)
         if (!graph->nodes[i].is_input)
             DT_TRY(dt_costs_gather(&costs, i, like, dt_copy_node(it, out->copies[i]), err));
+    out->costs->modelled_count -= count_uncosted(template, like);
     return DT_OK;
 }
 
@@ -234,5 +244,5 @@ dt_status dt_repetition_unroll(const dt_graph *graph, const dt_costs *costs,
                   .out = out};
     dt_status status = scratch.failed || arena->failed ? DT_NO_MEMORY(err) : unroll_graph(&u, err);
     dt_arena_free(&scratch);
-    return status == DT_OK ? unroll_costs(costs, it, out, err) : status;
+    return status == DT_OK ? unroll_costs(graph, costs, it, out, err) : status;
 }

@@ -25,7 +25,8 @@ typedef struct {
     dt_error entry_fault;    /* held back until the version is known */
     uint32_t *communicators; /* by place in the file's list */
     uint32_t communicator_count;
-    int64_t room; /* for further copies, in a compact job */
+    bool has_ordinary; /* some plan is not compact */
+    int64_t room;      /* for further copies, in a compact job */
     dt_arena document;
 } job_reader;
 
@@ -73,6 +74,7 @@ static dt_status read_template(job_reader *reader, const dt_json *value, dt_grap
 static dt_status read_entry(job_reader *reader, const dt_json *value, entry *out, dt_error *err)
 {
     bool is_compact = dt_json_get(value, "compact_order") != NULL;
+    reader->has_ordinary |= !is_compact;
     if (reader->entry_count > 0 && is_compact != dt_job_is_compact(reader->job))
         return DT_BAD_INPUT(err, "either all plans have a \"compact_order\", or none");
     dt_graph *graph = NULL;
@@ -188,6 +190,10 @@ static const dt_json *keep(dt_job *job, const dt_json *root, const char *key, dt
 static dt_status finish_job(job_reader *reader, const dt_json *root, dt_error *err)
 {
     DT_TRY(dt_json_check_format(root, DT_JOB_PLAN_FORMAT, DT_COMPACT_JOB_PLAN_VERSION, err));
+    int64_t version = 0;
+    (void)dt_json_integer(dt_json_get(root, "version"), &version);
+    if (version == DT_COMPACT_JOB_PLAN_VERSION && reader->has_ordinary)
+        return DT_BAD_INPUT(err, "version 2 needs a \"compact_order\" in each of its \"plans\"");
     if (err && reader->entry_fault.status != DT_OK)
         *err = reader->entry_fault;
     DT_TRY(reader->entry_fault.status);

@@ -3,7 +3,7 @@
 
 The jobs are exported once into bench-jobs/ beside the command, which needs PyTorch. Each plan's
 order and peak are checked by SHARED's referee, and its step, its 1F1B baseline and its flops are
-worked out anew. The exit status is 1 if a target is missed.
+worked out anew. Long steps are timed, and read back by `check`. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -55,6 +55,16 @@ VARIANTS = (
     ("moe_x2", ("--network", "gcp-a3-mega")),
     ("moe_x2", ("--links", "separate")),
 )
+
+# Long steps of 16 ranks, 32 stages and 128 microbatches: the example made deeper, with and without
+# memory to spare, and jobs that `predict` writes.
+LONG_RANKS, LONG_STAGES, LONG_MICROBATCHES = 16, 32, 128
+LONG_RESIDENT_TARGET_MB, LONG_FILE_TARGET_MB = 500, 20
+LONG_LAYOUT = "--pp 16 --virtual-stages 2 --seq-len 8192 --global-batch 8192 --tp 8"
+PREDICTED = {
+    "405B, Megatron": "--gpus 8192 --framework megatron --sequence-parallel",
+    "405B, torchtitan": "--gpus 16384 --cp 2 --framework torchtitan --recompute full",
+}
 
 
 def flops_by_hand(job: str, microbatches: int) -> int:
@@ -174,6 +184,53 @@ class Bench:
         case.expect(0.999 < ratio < 1.1, f"its 1F1B takes {ratio:.3f} of one worked out by hand")
 
 
+def write_deep_job(path: Path) -> Path:
+    folder = ROOT / "examples/jobs"
+    job = json.loads((folder / "llama_x2.json").read_text())
+    first, middle, last = (
+        stage | {side: str(folder / stage[side]) for side in ("forward", "backward")}
+        for stage in (job["stages"][k] for k in (0, 3, -1))
+    )
+    job["stages"] = [first, *[middle] * (LONG_STAGES - 2), last]
+    job.update(ranks=LONG_RANKS, microbatches=LONG_MICROBATCHES, gpus=32 * LONG_RANKS)
+    path.write_text(json.dumps(job))
+    return path
+
+
+def judge_long_steps(verdict: Verdict, dovetail: Path, scratch: Path) -> None:
+    deep = write_deep_job(scratch / "deep.json")
+    jobs: dict[str, tuple[str | Path, ...]] = {
+        "deep llama_x2": (deep,),
+        "deep llama_x2, 400 GiB": (deep, "--memory-limit", "400GiB"),
+    }
+    for number, (name, flags) in enumerate(PREDICTED.items()):
+        folder = scratch / f"predicted{number}"
+        words = f"predict llama3-405b {LONG_LAYOUT} {flags}".split()
+        run_json(dovetail, *words, "--job", folder)
+        jobs[name] = (folder / "job.json",)
+    heads = ("step, ms", "bound, ms", "CPU, s", "MB", "file, MB", "check, s", "check, MB")
+    print(f"\n{'Long steps':<32}", *(f"{head:>10}" for head in heads))
+    output, agreements = scratch / "long.json", []
+    for name, job in jobs.items():
+        run = run_json(dovetail, "plan", *job, "-o", output)
+        check = run_json(dovetail, "check", output)
+        report, file_mb = run.report, output.stat().st_size / 1e6
+        size = report["pipeline_ranks"], len(report["stage_to_rank"]), report["microbatches"]
+        assert size == (LONG_RANKS, LONG_STAGES, LONG_MICROBATCHES)
+        agreements.append(check.report["step_us"] == report["step_us"])
+        figures = (
+            *(report["step_us"] / 1000, report["lower_bound_us"] / 1000),
+            *(run.cpu_s, run.resident_bytes / 1e6, file_mb),
+            *(check.cpu_s, check.resident_bytes / 1e6),
+        )
+        print(f"{name:<32}", *(f"{figure:>10.1f}" for figure in figures))
+        verdict.at_most(f"{name}: CPU seconds", run.cpu_s, CPU_TARGET_S, "measured")
+        resident_mb = run.resident_bytes / 1e6
+        verdict.at_most(f"{name}: MB of memory", resident_mb, LONG_RESIDENT_TARGET_MB, "measured")
+        verdict.at_most(f"{name}: MB of file", file_mb, LONG_FILE_TARGET_MB, "measured")
+    verdict.all_hold("Long steps that `check` finds again in their files", agreements, "simulated")
+
+
 def print_tables(cases: list[Case]) -> None:
     print("Simulated step in ms, as each technique is added; * does not fit the memory")
     print(f"{'':<32}", *(f"{key:>12}" for key in ROWS), f"{'bound':>8}  best existing")
@@ -247,14 +304,16 @@ def main() -> int:
     if not arguments.jobs:
         export_jobs(jobs)
     sys.path.insert(0, str(arguments.shared / "referee"))
+    verdict = Verdict()
     with tempfile.TemporaryDirectory() as scratch:
+        # These go first, since a child's peak memory counts that of this process.
+        judge_long_steps(verdict, arguments.dovetail, Path(scratch))
         bench = Bench(arguments.dovetail, jobs, Path(scratch), importlib.import_module("stage"))
         cases = [bench.run(job) for job in JUDGED]
         cases += [bench.run(*variant) for variant in VARIANTS if not arguments.quick]
         planned = {case.job for case in cases}
         cases += [bench.run(job, COARSE) for job in COARSE_JOBS if job in planned]
     print_tables(cases)
-    verdict = Verdict()
     judge_coarse(verdict, cases)
     judge(verdict, cases)
     return verdict.conclude()
