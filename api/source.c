@@ -40,6 +40,28 @@ static dt_status plan_job(bool schedules, const dt_options *options, dt_source *
     return DT_OK;
 }
 
+/* The size of the rank classes, if they are equal runs of consecutive ranks; else 1. */
+static uint32_t find_width(const dt_job_plan *plan)
+{
+    uint32_t width = plan->job->rank_count / plan->part_count;
+    for (uint32_t r = 0; r < plan->job->rank_count; r++)
+        if (plan->part_of[r] != r / width)
+            return 1;
+    return width;
+}
+
+/* All ranks are checked in compact form before any is left out. */
+static dt_status unroll_job(const dt_options *options, dt_source *source, dt_error *err)
+{
+    if (source->compact_use == DT_UNROLL_CLASSES) {
+        DT_TRY(plan_job(false, options, source, err));
+        dt_job_narrow(&source->job, find_width(&source->job_plan));
+        dt_job_plan_free(&source->job_plan);
+        source->plan = NULL;
+    }
+    return dt_job_unroll(&source->job, err);
+}
+
 static dt_status read_input(const char *path, unsigned kinds, const dt_options *options,
                             dt_source *source, dt_error *err)
 {
@@ -58,8 +80,8 @@ static dt_status read_input(const char *path, unsigned kinds, const dt_options *
     dt_status status = dt_job_plan_read(input, path, &coster, &source->job, err);
     dt_estimator_free(&estimator);
     DT_TRY(status);
-    if (dt_job_is_compact(&source->job) && !source->may_stay_compact)
-        DT_TRY(dt_job_unroll(&source->job, err));
+    if (dt_job_is_compact(&source->job) && source->compact_use != DT_STAY_COMPACT)
+        DT_TRY(unroll_job(options, source, err));
     return plan_job(false, options, source, err);
 }
 

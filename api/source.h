@@ -9,12 +9,19 @@
 #include "scheduler/bucket/bucket.h"
 #include "scheduler/step/step.h"
 
+/* What becomes of a compact job's plan. */
+typedef enum {
+    DT_UNROLL_ALL,
+    DT_UNROLL_CLASSES, /* only one process is kept of each pipeline rank; see dt_job_narrow() */
+    DT_STAY_COMPACT
+} dt_compact_use;
+
 /* Starts zeroed, but for its input. Free it whatever the status. */
 typedef struct {
-    bool may_stay_compact; /* an input; otherwise a compact job's plan is unrolled */
-    dt_input *input;       /* the file, from when it is opened until it is read */
-    dt_label format;       /* what its "format" says */
-    const dt_plan *plan;   /* once it is scheduled or checked; for a job, `job_plan.whole` */
+    dt_compact_use compact_use; /* an input */
+    dt_input *input;            /* the file, from when it is opened until it is read */
+    dt_label format;            /* what its "format" says */
+    const dt_plan *plan;        /* once it is scheduled or checked; for a job, `job_plan.whole` */
     /* For one rank. */
     dt_graph *graph;
     dt_json root; /* of the graph's file */

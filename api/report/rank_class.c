@@ -4,6 +4,8 @@
 #include "api/report/tally.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 
 enum { COLLECTIVES_LISTED = 100, TENSORS_LISTED = 8, OPERATORS_LISTED = 8 };
 
@@ -31,8 +33,14 @@ static void write_ranks(const rank_class_writer *w)
 {
     const dt_rank_classes *rank_classes = &w->report->analysis.rank_classes;
     char ranks[64];
-    dt_job_list_ranks(rank_classes->class_of, rank_classes->job ? rank_classes->job->rank_count : 1,
-                      w->rank_class, ranks, sizeof ranks);
+    uint32_t width = dt_job_width(rank_classes->job);
+    uint32_t first = rank_classes->items[w->rank_class].rank * width;
+    if (width > 1)
+        (void)snprintf(ranks, sizeof ranks, "%" PRIu32 "-%" PRIu32, first, first + width - 1);
+    else
+        dt_job_list_ranks(rank_classes->class_of,
+                          rank_classes->job ? rank_classes->job->rank_count : 1, w->rank_class,
+                          ranks, sizeof ranks);
     dt_write_string(w->writer, "ranks", ranks);
     int64_t depth = 0;
     if (rank_classes->job &&

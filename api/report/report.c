@@ -47,6 +47,7 @@ static dt_status analyse_plan(dt_report *report, dt_error *err)
 dt_status dt_report_make(const dt_report_request *request, dt_report *report, dt_error *err)
 {
     report->path = request->paths.items[0];
+    report->source.compact_use = request->paths.count > 1 ? DT_UNROLL_ALL : DT_UNROLL_CLASSES;
     DT_TRY(dt_report_read_plan(report, err));
     DT_TRY(dt_analysis_init(report->source.plan, &report->analysis, err));
     for (size_t k = 1; k < request->paths.count; k++)

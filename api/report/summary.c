@@ -13,7 +13,7 @@ static void write_heading(const dt_report *report, dt_writer *writer)
     const dt_job *job = report->analysis.rank_classes.job;
     dt_write_string(writer, "name", dt_report_title(report));
     dt_write_string(writer, "dovetail", dt_version());
-    dt_write_integer(writer, "ranks", job ? job->rank_count : 1);
+    dt_write_integer(writer, "ranks", job ? (int64_t)job->rank_count * dt_job_width(job) : 1);
     dt_write_array(writer, "conclusions");
     for (int k = 0; k < report->conclusions.count; k++)
         dt_write_string(writer, NULL, report->conclusions.texts[k]);

@@ -279,7 +279,7 @@ dt_status summarise(const cli_arguments *arguments, dt_path_layout layout, dt_so
                       .write = dt_summary_write_file,
                       .result = &summary};
     DT_TRY(dt_files_check(&files, operand_paths(arguments), arguments->options, err));
-    source->may_stay_compact = !values[FLAG_TRACE];
+    source->compact_use = values[FLAG_TRACE] ? DT_UNROLL_ALL : DT_STAY_COMPACT;
     DT_TRY(dt_source_plan(operand_paths(arguments), layout, arguments->options, source, err));
     DT_TRY(dt_summarise(source->plan, arguments->options, &summary, err));
     return present(arguments, &files, write_summary, print_table, err);

@@ -76,6 +76,7 @@ typedef struct {
     dt_kind *kinds;
     uint32_t rank_count, graph_count, communicator_count, instance_count, kind_count;
     uint32_t template_count;
+    uint32_t width; /* after dt_job_narrow(); else 0 */
     size_t rank_capacity, graph_capacity, communicator_capacity, instance_capacity;
     /* What the file of a whole pipelined step records, or NULL: its description and two figures. */
     const dt_json *step, *step_us, *original_step_us;
@@ -107,7 +108,10 @@ dt_status dt_job_join(dt_job *job, const dt_group *group, uint32_t *out, dt_erro
 /* What the rank points to must live as long as the job. */
 dt_status dt_job_add_rank(dt_job *job, const dt_rank *rank, dt_error *err);
 
-/* For a compact job that is not yet matched. Refuses one over DT_MAX_UNROLLED_NODES. */
+/* Keeps the first of every `width` ranks to stand for them, and forgets the matching. The caller
+ * has found that they behave alike. */
+void dt_job_narrow(dt_job *job, uint32_t width);
+/* For a compact job that is not matched. Refuses one over DT_MAX_UNROLLED_NODES. */
 dt_status dt_job_unroll(dt_job *job, dt_error *err);
 
 /* Finds the instances, or names the first collectives that have no counterpart. */
@@ -123,6 +127,12 @@ dt_status dt_job_validate(const dt_job *job, const uint32_t *const *orders, dt_e
 dt_status dt_job_validate_compact(const dt_job *job, bool is_input, dt_error *err);
 
 void dt_job_free(dt_job *job);
+
+/* How many consecutive processes each rank stands for. */
+static inline uint32_t dt_job_width(const dt_job *job)
+{
+    return job && job->width ? job->width : 1;
+}
 
 static inline bool dt_job_is_compact(const dt_job *job)
 {

@@ -4,6 +4,37 @@
 
 #include <inttypes.h>
 
+/* Matching an ordinary job takes memory for each collective of each rank. */
+enum { MAX_CALLS = 128 * 1000 * 1000 };
+
+void dt_job_narrow(dt_job *job, uint32_t width)
+{
+    job->width = width;
+    job->rank_count /= width;
+    for (size_t r = 0; r < job->rank_count; r++)
+        job->ranks[r] = job->ranks[r * width];
+    for (uint32_t c = 0; c < job->communicator_count; c++) {
+        dt_communicator *it = &job->communicators[c];
+        *it = (dt_communicator){.group = it->group};
+        it->group.members = width > 1 ? NULL : it->group.members;
+    }
+    job->instance_count = job->kind_count = 0;
+}
+
+static dt_status check_calls(const dt_job *job, dt_error *err)
+{
+    int64_t count = 0;
+    for (uint32_t r = 0; r < job->rank_count; r++)
+        count += dt_job_repetition(job, r)->collective_count;
+    if (count <= MAX_CALLS)
+        return DT_OK;
+    return DT_BAD_INPUT(err,
+                        "this needs every collective of every GPU, and those %" PRId64 " pass the "
+                        "limit of %d; 'dovetail check' and 'dovetail report' take the plan without "
+                        "traces, or plan the job again with fewer --microbatches",
+                        count, MAX_CALLS);
+}
+
 static dt_status check_size(const dt_job *job, dt_error *err)
 {
     int64_t count = 0;
@@ -38,6 +69,7 @@ static dt_status add_unrolled(dt_job *job, uint32_t g, dt_unrolled *out, dt_erro
 dt_status dt_job_unroll(dt_job *job, dt_error *err)
 {
     DT_TRY(check_size(job, err));
+    DT_TRY(check_calls(job, err));
     dt_unrolled *unrolled = DT_NEW(&job->arena, dt_unrolled, job->graph_count);
     if (!unrolled)
         return DT_NO_MEMORY(err);

@@ -356,6 +356,20 @@ dt_status dt_step_search_reference(dt_step_search *search, dt_outline *out, dt_e
     return dt_outline_fill(out, dt_timetable_from(source), search->cap_bytes, &search->arena, err);
 }
 
+void dt_step_search_keep(dt_step_search *search, const dt_outline *outline)
+{
+    for (uint32_t k = 0; k < search->stages->count; k++)
+        for (int level = 0; level < DT_HOIST_COUNT; level++) {
+            dt_template *it = &search->caches[k].templates[level];
+            if (it == outline->variants[k]->template)
+                continue;
+            dt_template_free(it);
+            *it = (dt_template){0};
+        }
+    dt_names_free(&search->template_keys);
+    search->template_keys = (dt_names){0};
+}
+
 void dt_step_search_free(dt_step_search *search)
 {
     for (uint32_t k = 0; search->caches && k < search->stages->count; k++) {

@@ -77,6 +77,9 @@ void dt_step_search_free(dt_step_search *search);
  * the traced orders, under 1F1B or else the next named schedule that suits the layout. */
 dt_status dt_step_search_reference(dt_step_search *search, dt_outline *out, dt_error *err);
 
+/* Frees the templates that the outline does not use. No other outline can be run after that. */
+void dt_step_search_keep(dt_step_search *search, const dt_outline *outline);
+
 /* Instead of a search: the stages as they were traced, on the file's placement. The outline gets
  * only its layout and variants. */
 dt_status dt_step_search_skip(dt_step_search *search, dt_outline *out, dt_error *err);

@@ -39,6 +39,12 @@ def test_a_version_1_job_and_its_plan_give_their_step():
     assert planned["gpus"] == len(stored["ranks"]) == 4
 
 
+def test_a_compact_plan_of_that_job_gives_its_step():
+    """It is of version 2 of the job plan's format."""
+    for command in ("check", "report"):
+        assert report(command, str(FOLDER.with_name("version2") / "step.json.gz"))["step_us"] == 1340
+
+
 def test_a_version_1_pipeline_and_its_schedules_give_their_figures():
     """On rank 1, F and B run from 1.5 to 7.5 and the next F and I until 12.5. Stage 0's second
     backward follows from 13 to 15."""
