@@ -17,7 +17,8 @@ struct dt_arena_block {
     char bytes[];
 };
 
-static void *take_from_new_block(dt_arena *arena, size_t size, size_t padded)
+__attribute__((noinline)) static void *take_from_new_block(dt_arena *arena, size_t size,
+                                                           size_t padded)
 {
     bool shared = padded + 1 <= BLOCK_BYTES / 4;
     struct dt_arena_block *block = malloc(sizeof *block + (shared ? BLOCK_BYTES : size));
@@ -36,15 +37,11 @@ static void *take_from_new_block(dt_arena *arena, size_t size, size_t padded)
     return block->bytes;
 }
 
-static void *take(dt_arena *arena, size_t size)
+static inline void *take(dt_arena *arena, size_t size)
 {
     size_t padded = (size + ALIGNMENT - 1) & ~(size_t)(ALIGNMENT - 1);
-    if (padded >= arena->room)
-        return take_from_new_block(arena, size, padded);
-    void *object = arena->next;
-    arena->next += padded;
-    arena->room -= padded;
-    return object;
+    void *object = dt_arena_take_short(arena, size, padded);
+    return object ? object : take_from_new_block(arena, size, padded);
 }
 
 void *dt_arena_array(dt_arena *arena, size_t count, size_t item_size)

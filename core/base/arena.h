@@ -21,6 +21,20 @@ void *dt_arena_copy(dt_arena *arena, const void *bytes, size_t size);
 /* A copy of `length` bytes with a terminating NUL. */
 char *dt_arena_text(dt_arena *arena, const char *text, size_t length);
 
+/* Takes `size` bytes, not zeroed, without a call. Until the next object is taken, `room` bytes may
+ * be written there, which is a multiple of 8 and at least `size`. Returns NULL, which is no
+ * failure, if the current block lacks that room. */
+static inline void *dt_arena_take_short(dt_arena *arena, size_t size, size_t room)
+{
+    if (room >= arena->room)
+        return NULL;
+    void *object = arena->next;
+    size_t padded = (size + 7) & ~(size_t)7;
+    arena->next += padded;
+    arena->room -= padded;
+    return object;
+}
+
 /* Forgets every object but keeps a block for the next ones. */
 void dt_arena_reset(dt_arena *arena);
 void dt_arena_free(dt_arena *arena);

@@ -8,7 +8,7 @@ struct dt_name_slot {
     uint32_t number_plus_one; /* 0 marks an empty slot */
 };
 
-static uint32_t hash_text(const char *text, size_t length)
+static inline uint32_t hash_text(const char *text, size_t length)
 {
     const uint64_t golden_ratio = 0x9E3779B97F4A7C15U;
     uint64_t hash = length;
@@ -18,15 +18,22 @@ static uint32_t hash_text(const char *text, size_t length)
         hash = (hash ^ word) * golden_ratio;
         hash ^= hash >> 32;
     }
+    /* What is left is read as two pieces that may overlap. */
     uint64_t rest = 0;
-    for (size_t i = 0; i < length; i++)
+    if (length >= 4) {
+        uint32_t front, back;
+        memcpy(&front, text, 4);
+        memcpy(&back, text + length - 4, 4);
+        rest = (uint64_t)front << 32 | back;
+    }
+    for (size_t i = 0; length < 4 && i < length; i++)
         rest = rest << 8 | (unsigned char)text[i];
     return (uint32_t)(((hash ^ rest) * golden_ratio) >> 32);
 }
 
 /* The slot that holds the name, or the empty one where it belongs. */
-static struct dt_name_slot *probe(const dt_names *names, const char *text, size_t length,
-                                  uint32_t hash)
+static inline struct dt_name_slot *probe(const dt_names *names, const char *text, size_t length,
+                                         uint32_t hash)
 {
     for (uint32_t at = hash;; at++) {
         struct dt_name_slot *slot = &names->slots[at & names->slot_mask];

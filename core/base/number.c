@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 __extension__ typedef unsigned __int128 wide_uint;
 
@@ -100,14 +101,21 @@ dt_status dt_parse_whole(const char *text, int64_t least, int64_t most, int64_t 
     return DT_OK;
 }
 
+/* A plan has a time for each node, so snprintf() would show in the time to write one. */
 dt_label dt_label_us(int64_t time_ns)
 {
+    char text[sizeof(dt_label)] = "", *at = text + sizeof text - 1;
+    uint64_t rest = time_ns < 0 ? -(uint64_t)time_ns : (uint64_t)time_ns;
+    for (int place = -3; rest || place <= 0; place++, rest /= 10) {
+        if (place == 0 && *at)
+            *--at = '.';
+        if (place >= 0 || *at || rest % 10)
+            *--at = (char)('0' + rest % 10);
+    }
+    if (time_ns < 0)
+        *--at = '-';
     dt_label label;
-    int end = snprintf(label.text, sizeof label.text, "%s%" PRId64 ".%03d", time_ns < 0 ? "-" : "",
-                       imaxabs(time_ns / 1000), abs((int)(time_ns % 1000)));
-    while (label.text[end - 1] == '0')
-        end--;
-    label.text[end - (label.text[end - 1] == '.')] = '\0';
+    memcpy(label.text, at, (size_t)(text + sizeof text - at));
     return label;
 }
 

@@ -42,6 +42,9 @@ static const char *without_torch(const char *name)
 
 const dt_dtype *dt_dtype_find(const char *name)
 {
+    for (const dt_dtype *it = dtypes; it < dtypes + DT_COUNT(dtypes); it++)
+        if (*it->name == *name && strcmp(it->name, name) == 0)
+            return it;
     name = without_torch(name);
     for (const dt_dtype *it = dtypes; it < dtypes + DT_COUNT(dtypes); it++)
         if (strcasecmp(it->name, name) == 0)

@@ -36,7 +36,7 @@ void dt_graph_reader_reset(dt_graph_reader *reader);
 dt_status dt_graph_add_node(dt_graph_builder *builder, const dt_json *value, dt_error *err);
 
 /* A field that is true, false or absent. */
-dt_status dt_graph_read_switch(const dt_json *object, const char *field, bool *out, dt_error *err);
+dt_status dt_graph_read_switch(const char *field, const dt_json *value, bool *out, dt_error *err);
 
 /* Explains why some reference is unresolved: an unknown name, a cycle, or a node out of order. */
 dt_status dt_graph_explain_unresolved(dt_graph_builder *builder, dt_error *err);

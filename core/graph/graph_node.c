@@ -8,6 +8,20 @@
 #include <inttypes.h>
 #include <string.h>
 
+/* The fields of a node and of a tensor, in the order in which dovetail writes them. */
+enum { NAME, OP, INPUTS, AFTER, OUTPUTS, ATTRS, GROUP, KEEP, EAGER, STORED, COST, ORIGIN, WIRE };
+static const char *const node_keys[] = {
+    [NAME] = "name",       [OP] = "op",         [INPUTS] = "inputs", [AFTER] = "after",
+    [OUTPUTS] = "outputs", [ATTRS] = "attrs",   [GROUP] = "group",   [KEEP] = "keep",
+    [EAGER] = "eager",     [STORED] = "stored", [COST] = "cost_us",  [ORIGIN] = "cost_origin",
+    [WIRE] = "wire_us"};
+enum { DTYPE, SHAPE, STRIDE, VIEW_OF, BYTES };
+static const char *const tensor_keys[] = {[DTYPE] = "dtype",
+                                          [SHAPE] = "shape",
+                                          [STRIDE] = "stride",
+                                          [VIEW_OF] = "view_of",
+                                          [BYTES] = "bytes"};
+
 static dt_status wrong_type(const char *field, const char *wanted, const dt_json *found,
                             dt_error *err)
 {
@@ -67,11 +81,9 @@ static dt_status read_references(dt_graph_builder *builder, const dt_json *list,
     return DT_OK;
 }
 
-static dt_status read_needs(dt_graph_builder *builder, const dt_json *value, dt_node *node,
-                            dt_error *err)
+static dt_status read_needs(dt_graph_builder *builder, const dt_json *inputs, const dt_json *after,
+                            dt_node *node, dt_error *err)
 {
-    const dt_json *inputs = dt_json_get(value, "inputs");
-    const dt_json *after = dt_json_get(value, "after");
     DT_TRY(list_length(inputs, &node->input_count, err));
     DT_TRY(list_length(after, &node->need_count, err));
     node->need_count += node->input_count;
@@ -114,10 +126,10 @@ static dt_status read_dimensions(dt_arena *arena, const char *field, const dt_js
     return DT_OK;
 }
 
-static dt_status read_layout(dt_arena *arena, const dt_json *value, dt_tensor *tensor,
+static dt_status read_layout(dt_arena *arena, const dt_json *const *fields, dt_tensor *tensor,
                              dt_error *err)
 {
-    const dt_json *shape = dt_json_get(value, "shape");
+    const dt_json *shape = fields[SHAPE];
     DT_TRY(read_dimensions(arena, "shape", shape, &tensor->shape, err));
     tensor->rank = shape->count;
     /* Zeros are skipped so that the product of any of the dimensions fits. */
@@ -127,13 +139,13 @@ static dt_status read_layout(dt_arena *arena, const dt_json *value, dt_tensor *t
             size_bytes > DT_MAX_TOTAL_BYTES)
             return DT_BAD_INPUT(err, "the size overflows: the shape needs more than 2^60 bytes");
 
-    const dt_json *stride = dt_json_get(value, "stride");
+    const dt_json *stride = fields[STRIDE];
     if (stride)
         DT_TRY(read_dimensions(arena, "stride", stride, &tensor->stride, err));
     if (stride && stride->count != tensor->rank)
         return DT_BAD_INPUT(err, "\"stride\" has %" PRIu32 " entries but \"shape\" has %" PRIu32,
                             stride->count, tensor->rank);
-    const dt_json *bytes = dt_json_get(value, "bytes");
+    const dt_json *bytes = fields[BYTES];
     return bytes ? read_size("bytes", bytes, &tensor->stated_bytes, err) : DT_OK;
 }
 
@@ -163,16 +175,17 @@ static dt_status read_tensor(dt_graph_builder *builder, const dt_json *value, dt
         return DT_OK;
     if (value->type != DT_JSON_OBJECT)
         return DT_BAD_INPUT(err, "must be an object or null, but is %s", dt_json_describe(value));
-    const dt_json *dtype = dt_json_get(value, "dtype");
+    const dt_json *fields[DT_COUNT(tensor_keys)];
+    dt_json_get_all(value, tensor_keys, DT_COUNT(tensor_keys), fields);
+    const dt_json *dtype = fields[DTYPE];
     if (!dt_json_string(dtype))
         return wrong_type("dtype", "a name such as \"bfloat16\"", dtype, err);
     tensor->dtype = dt_dtype_find(dtype->text);
     if (!tensor->dtype)
         return DT_BAD_INPUT(err, "unknown dtype '%s'; use PyTorch's name, such as bfloat16",
                             dtype->text);
-    DT_TRY(read_layout(&builder->graph->arena, value, tensor, err));
-    const dt_json *view = dt_json_get(value, "view_of");
-    return view ? read_view(builder, view, tensor, err) : DT_OK;
+    DT_TRY(read_layout(&builder->graph->arena, fields, tensor, err));
+    return fields[VIEW_OF] ? read_view(builder, fields[VIEW_OF], tensor, err) : DT_OK;
 }
 
 static dt_status read_outputs(dt_graph_builder *builder, const dt_json *list, dt_node *node,
@@ -228,40 +241,39 @@ static dt_status read_attrs(dt_arena *arena, const dt_json *value, dt_node *node
     return arena->failed ? DT_NO_MEMORY(err) : DT_OK;
 }
 
-dt_status dt_graph_read_switch(const dt_json *object, const char *field, bool *out, dt_error *err)
+dt_status dt_graph_read_switch(const char *field, const dt_json *value, bool *out, dt_error *err)
 {
-    const dt_json *value = dt_json_get(object, field);
     *out = dt_json_is(value, DT_JSON_TRUE);
     if (value && !*out && value->type != DT_JSON_FALSE)
         return wrong_type(field, "true or false", value, err);
     return DT_OK;
 }
 
-static dt_status read_fields(dt_graph_builder *builder, const dt_json *value, dt_node *node,
+static dt_status read_fields(dt_graph_builder *builder, const dt_json *const *fields, dt_node *node,
                              dt_error *err)
 {
     dt_graph *graph = builder->graph;
-    const dt_json *field;
-    DT_TRY(add_name(&graph->op_names, "op", dt_json_get(value, "op"), &node->op, err));
-    DT_TRY(read_needs(builder, value, node, err));
-    DT_TRY(read_outputs(builder, dt_json_get(value, "outputs"), node, err));
-    if ((field = dt_json_get(value, "group")))
-        DT_TRY(add_name(&builder->group_names, "group", field, &node->group, err));
-    if ((field = dt_json_get(value, "cost_us")))
-        DT_TRY(read_cost("cost_us", field, &node->given_ns, err));
-    if (field)
-        dt_node_read_origin(dt_json_get(value, "cost_origin"), node);
-    if (node->group != DT_NONE && (field = dt_json_get(value, "wire_us")))
-        read_wire(builder, field, node);
-    if ((field = dt_json_get(value, "attrs")))
-        DT_TRY(read_attrs(&graph->arena, field, node, err));
-    node->is_stored = dt_json_is(dt_json_get(value, "stored"), DT_JSON_TRUE);
-    node->is_eager = dt_json_is(dt_json_get(value, "eager"), DT_JSON_TRUE);
-    return dt_graph_read_switch(value, "keep", &node->keep, err);
+    DT_TRY(add_name(&graph->op_names, "op", fields[OP], &node->op, err));
+    DT_TRY(read_needs(builder, fields[INPUTS], fields[AFTER], node, err));
+    DT_TRY(read_outputs(builder, fields[OUTPUTS], node, err));
+    if (fields[GROUP])
+        DT_TRY(add_name(&builder->group_names, "group", fields[GROUP], &node->group, err));
+    if (fields[COST]) {
+        DT_TRY(read_cost("cost_us", fields[COST], &node->given_ns, err));
+        dt_node_read_origin(fields[ORIGIN], node);
+    }
+    if (node->group != DT_NONE && fields[WIRE])
+        read_wire(builder, fields[WIRE], node);
+    if (fields[ATTRS])
+        DT_TRY(read_attrs(&graph->arena, fields[ATTRS], node, err));
+    node->is_stored = dt_json_is(fields[STORED], DT_JSON_TRUE);
+    node->is_eager = dt_json_is(fields[EAGER], DT_JSON_TRUE);
+    return dt_graph_read_switch("keep", fields[KEEP], &node->keep, err);
 }
 
 /* Appends a node that has only its name. */
-static dt_status start_node(dt_graph_builder *builder, const dt_json *value, dt_error *err)
+static dt_status start_node(dt_graph_builder *builder, const dt_json *value,
+                            const dt_json *given_name, dt_error *err)
 {
     dt_graph *graph = builder->graph;
     if (value->type != DT_JSON_OBJECT)
@@ -269,7 +281,7 @@ static dt_status start_node(dt_graph_builder *builder, const dt_json *value, dt_
     if (graph->node_count == DT_MAX_NODES)
         return DT_BAD_INPUT(err, "the graph has more than the limit of %d nodes", DT_MAX_NODES);
     uint32_t number = DT_NONE;
-    DT_TRY(add_name(&graph->node_names, "name", dt_json_get(value, "name"), &number, err));
+    DT_TRY(add_name(&graph->node_names, "name", given_name, &number, err));
     const char *name = graph->node_names.texts[number];
     if (number < graph->node_count)
         return DT_BAD_INPUT(err,
@@ -288,13 +300,15 @@ static dt_status start_node(dt_graph_builder *builder, const dt_json *value, dt_
 dt_status dt_graph_add_node(dt_graph_builder *builder, const dt_json *value, dt_error *err)
 {
     uint32_t index = builder->graph->node_count;
-    dt_status status = start_node(builder, value, err);
+    const dt_json *fields[DT_COUNT(node_keys)];
+    dt_json_get_all(value, node_keys, DT_COUNT(node_keys), fields);
+    dt_status status = start_node(builder, value, fields[NAME], err);
     if (status != DT_OK) {
         dt_error_prefix(err, "nodes[%" PRIu32 "]", index);
         return status;
     }
     dt_node *node = &builder->graph->nodes[index];
-    status = read_fields(builder, value, node, err);
+    status = read_fields(builder, fields, node, err);
     for (uint32_t k = 0; status == DT_OK && k < node->need_count; k++)
         if (node->needs[k] == index)
             status = DT_BAD_INPUT(err, "a cycle: '%s' -> '%s'", node->name, node->name);

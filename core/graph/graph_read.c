@@ -215,7 +215,7 @@ static dt_status finish_graph(dt_graph_reader *reader, const dt_json *root, dt_e
     if (name)
         graph->name = dt_arena_text(&graph->arena, name, strlen(name));
     DT_TRY(read_results(graph, dt_json_get(root, "outputs"), err));
-    DT_TRY(dt_graph_read_switch(root, "fusion", &graph->is_fused, err));
+    DT_TRY(dt_graph_read_switch("fusion", dt_json_get(root, "fusion"), &graph->is_fused, err));
     if (dt_graph_is_plan(root)) {
         DT_TRY(dt_contention_read(dt_json_get(root, "costs"), &graph->contention, err));
         dt_graph_read_origins(dt_json_get(root, "costs"), graph);

@@ -25,6 +25,7 @@ struct dt_input {
     iconv_t from_utf16;
     size_t carried; /* the start of a UTF-16 character, left in `raw` for the next read */
     bool is_peeked;
+    bool has_first_chunk; /* nothing else has been read, so a rewind need not read it again */
     dt_chunk chunk;
     char raw[CHUNK_BYTES];
     char converted[CHUNK_BYTES * 3 / 2];
@@ -86,6 +87,11 @@ void dt_input_allow_rewind(dt_input *input)
 
 void dt_input_rewind(dt_input *input)
 {
+    if (input->has_first_chunk) {
+        input->is_peeked = true;
+        input->is_holding = false;
+        return;
+    }
     if (input->is_holding) {
         input->text = (dt_chunk){input->held.items, input->held.count};
     } else if (input->file) {
@@ -197,6 +203,7 @@ dt_status dt_input_peek(dt_input *input, dt_chunk *out, dt_error *err)
     while (!input->is_peeked) {
         bool is_first = input->total_bytes == 0;
         size_t length = 0;
+        input->has_first_chunk = false;
         DT_TRY(read_raw(input, &length, err));
         input->chunk = (dt_chunk){input->raw, length};
         if (is_first)
@@ -204,6 +211,7 @@ dt_status dt_input_peek(dt_input *input, dt_chunk *out, dt_error *err)
         if (input->is_utf16)
             DT_TRY(convert_utf16(input, length, err));
         input->is_peeked = input->chunk.length > 0 || length == 0;
+        input->has_first_chunk = is_first && input->is_peeked;
     }
     *out = input->chunk;
     return DT_OK;

@@ -7,7 +7,12 @@
 #include <string.h>
 #include <strings.h>
 
-enum { ASCII_CASE_BIT = 0x20 };
+enum { ASCII_CASE_BIT = 0x20, SAFE_DIGITS = 18 };
+
+static bool starts_alike(const char *a, const char *b)
+{
+    return (*a | ASCII_CASE_BIT) == (*b | ASCII_CASE_BIT);
+}
 
 const dt_json *dt_json_get(const dt_json *object, const char *key)
 {
@@ -16,7 +21,7 @@ const dt_json *dt_json_get(const dt_json *object, const char *key)
     const dt_json *found = NULL;
     for (uint32_t i = object->count; i-- > 0;) {
         const dt_json *member = &object->items[i];
-        if ((member->key[0] | ASCII_CASE_BIT) != (key[0] | ASCII_CASE_BIT))
+        if (!starts_alike(member->key, key))
             continue;
         if (strcmp(member->key, key) == 0) {
             found = member;
@@ -28,6 +33,40 @@ const dt_json *dt_json_get(const dt_json *object, const char *key)
     return dt_json_is(found, DT_JSON_NULL) ? NULL : found;
 }
 
+/* Looks from `first` on, and then from the start. Returns `count` if it is none of them. */
+static size_t find_key(const char *key, const char *const *keys, size_t count, size_t first)
+{
+    for (size_t k = first; k < count; k++)
+        if (*keys[k] == *key && strcmp(keys[k], key) == 0)
+            return k;
+    for (size_t k = 0; k < first; k++)
+        if (*keys[k] == *key && strcmp(keys[k], key) == 0)
+            return k;
+    return count;
+}
+
+void dt_json_get_all(const dt_json *object, const char *const *keys, size_t count,
+                     const dt_json **out)
+{
+    memset(out, 0, count * sizeof *out);
+    size_t next = 0;
+    bool has_other_case = false;
+    for (uint32_t i = 0; dt_json_is(object, DT_JSON_OBJECT) && i < object->count; i++) {
+        const dt_json *member = &object->items[i];
+        size_t found = find_key(member->key, keys, count, next);
+        if (found < count) {
+            out[found] = member->type == DT_JSON_NULL ? NULL : member;
+            next = found + 1;
+            continue;
+        }
+        for (size_t k = 0; k < count; k++)
+            has_other_case |=
+                starts_alike(keys[k], member->key) && strcasecmp(keys[k], member->key) == 0;
+    }
+    for (size_t k = 0; has_other_case && k < count; k++)
+        out[k] = dt_json_get(object, keys[k]);
+}
+
 const char *dt_json_string(const dt_json *value)
 {
     bool is_text = dt_json_is(value, DT_JSON_STRING) && strlen(value->text) == value->count;
@@ -36,8 +75,17 @@ const char *dt_json_string(const dt_json *value)
 
 bool dt_json_integer(const dt_json *value, int64_t *out)
 {
-    return dt_json_is(value, DT_JSON_NUMBER) &&
-           dt_parse_whole(value->text, INT64_MIN, INT64_MAX, out, NULL) == DT_OK;
+    if (!dt_json_is(value, DT_JSON_NUMBER))
+        return false;
+    /* Nearly all are a few digits and nothing else. */
+    int64_t number = 0;
+    const char *at = value->text;
+    for (; *at >= '0' && *at <= '9' && at - value->text < SAFE_DIGITS; at++)
+        number = number * 10 + (*at - '0');
+    if (*at || at == value->text)
+        return dt_parse_whole(value->text, INT64_MIN, INT64_MAX, out, NULL) == DT_OK;
+    *out = number;
+    return true;
 }
 
 bool dt_json_double(const dt_json *value, double *out)

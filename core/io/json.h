@@ -58,6 +58,9 @@ dt_label dt_json_find_format(dt_input *input);
 /* An object's member, or NULL if it is absent or null. The last of equal keys counts. A key in
  * another letter case serves if there is no exact one. */
 const dt_json *dt_json_get(const dt_json *object, const char *key);
+/* dt_json_get() for each key. It is fastest if the members come in the keys' order. */
+void dt_json_get_all(const dt_json *object, const char *const *keys, size_t count,
+                     const dt_json **out);
 /* A string's text. NULL for anything else, and for a string that holds a NUL. */
 const char *dt_json_string(const dt_json *value);
 /* False unless the value is a whole number that fits; 8.0 and 1e3 are whole. */

@@ -10,14 +10,10 @@
 #include <string.h>
 #include <yajl/yajl_gen.h>
 
-static void print(void *context, const char *text, size_t length)
+/* yajl escapes only the control characters below the space. */
+__attribute__((noinline)) static void print_escaped(dt_output *output, const char *text,
+                                                    size_t length)
 {
-    dt_writer *writer = context;
-    if (writer->wants_line && text[0] != ',') {
-        dt_output_write(writer->output, "\n", 1);
-        writer->wants_line = false;
-    }
-    /* yajl escapes only the control characters below the space. */
     size_t start = 0;
     for (size_t at = 0; at < length; at++) {
         const size_t control =
@@ -26,11 +22,26 @@ static void print(void *context, const char *text, size_t length)
             continue;
         char escape[sizeof "\\u0000"];
         (void)snprintf(escape, sizeof escape, "\\u%04X", (unsigned char)text[at + control - 1]);
-        dt_output_write(writer->output, text + start, at - start);
-        dt_output_write(writer->output, escape, strlen(escape));
+        dt_output_write(output, text + start, at - start);
+        dt_output_write(output, escape, strlen(escape));
         start = at + control;
     }
-    dt_output_write(writer->output, text + start, length - start);
+    dt_output_write(output, text + start, length - start);
+}
+
+static void print(void *context, const char *text, size_t length)
+{
+    dt_writer *writer = context;
+    if (writer->wants_line && text[0] != ',') {
+        dt_output_write(writer->output, "\n", 1);
+        writer->wants_line = false;
+    }
+    for (size_t at = 0; at < length; at++)
+        if ((unsigned char)text[at] >= 0x7F) {
+            print_escaped(writer->output, text, length);
+            return;
+        }
+    dt_output_write(writer->output, text, length);
 }
 
 static void put_text(dt_writer *writer, const char *text, size_t length)

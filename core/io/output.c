@@ -12,12 +12,12 @@
 #include <unistd.h>
 #include <zlib.h>
 
-enum { MAX_TEMPORARY_NAMES = 1000 };
+enum { MAX_TEMPORARY_NAMES = 1000, BATCH_BYTES = 64 * 1024 };
 
 struct dt_output {
     gzFile file;
-    DT_VECTOR(char) text; /* for an output in memory, which has no `file` and no `name` */
-    char *name;           /* as the user gave it */
+    DT_VECTOR(char) text; /* what zlib has yet to get; all of an output in memory */
+    char *name;           /* as the user gave it; NULL in memory, where there is no `file` */
     char *target;         /* with symbolic links followed */
     char *temporary;      /* NULL when writing in place, and once renamed */
     int failure;          /* the first errno value */
@@ -118,7 +118,7 @@ static dt_status start(const char *name, int attached, dt_output **out, dt_error
         dt_output_free(output);
         return status;
     }
-    (void)gzbuffer(output->file, 64 * 1024);
+    (void)gzbuffer(output->file, BATCH_BYTES);
     *out = output;
     return DT_OK;
 }
@@ -166,19 +166,31 @@ void dt_output_fail(dt_output *output, int errno_code)
         output->failure = errno_code ? errno_code : EIO;
 }
 
+/* Writers give a few bytes at a time, and a call to zlib for each would double their time. */
+static void pass_on(dt_output *output)
+{
+    size_t length = output->text.count;
+    if (length && !output->failure &&
+        gzfwrite(output->text.items, 1, length, output->file) != length)
+        dt_output_fail(output, errno);
+    output->text.count = 0;
+}
+
 void dt_output_write(dt_output *output, const char *bytes, size_t length)
 {
     if (!length || output->failure)
         return;
-    if (output->name) {
-        if (gzfwrite(bytes, 1, length, output->file) != length)
-            dt_output_fail(output, errno);
-    } else if (DT_RESERVE(output->text.items, output->text.capacity, output->text.count + length)) {
-        memcpy(output->text.items + output->text.count, bytes, length);
-        output->text.count += length;
-    } else {
+    if (!DT_RESERVE(output->text.items, output->text.capacity, output->text.count + length)) {
         dt_output_fail(output, ENOMEM);
+        return;
     }
+    if (length == 1)
+        output->text.items[output->text.count] = *bytes;
+    else
+        memcpy(output->text.items + output->text.count, bytes, length);
+    output->text.count += length;
+    if (output->file && output->text.count >= BATCH_BYTES)
+        pass_on(output);
 }
 
 void dt_output_text(dt_output *output, const char *text)
@@ -188,6 +200,8 @@ void dt_output_text(dt_output *output, const char *text)
 
 dt_status dt_output_finish(dt_output *output, dt_error *err)
 {
+    if (output->file)
+        pass_on(output);
     if (output->file && gzclose(output->file) != Z_OK)
         dt_output_fail(output, errno);
     output->file = NULL;
@@ -208,8 +222,10 @@ void dt_output_free(dt_output *output)
 {
     if (!output)
         return;
-    if (output->file)
+    if (output->file) {
+        pass_on(output);
         (void)gzclose(output->file);
+    }
     free(output->text.items);
     if (output->temporary)
         (void)unlink(output->temporary);

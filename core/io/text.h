@@ -21,4 +21,9 @@ static inline size_t dt_control_length(const char *bytes, size_t length)
     return at[0] < ' ' || at[0] == 0x7F;
 }
 
+/* Writes the meaning of the JSON escape that `text` starts with to `*out`, and moves that on.
+ * Returns the number of bytes read, which is no less. A backslash that starts no escape stands for
+ * itself, and so does that of an escaped NUL. */
+size_t dt_decode_escape(const char *text, size_t length, char **out);
+
 #endif

@@ -2,6 +2,7 @@
 
 #include "core/base/arena.h"
 #include "core/base/number.h"
+#include "core/io/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -222,50 +223,13 @@ dt_chunk dt_scan_unquote(dt_chunk value)
     return value;
 }
 
-/* The code of the \uXXXX that `text` starts with, or 0. */
-static uint32_t escaped_unit(const char *text, size_t length)
-{
-    if (length < 6 || text[0] != '\\' || text[1] != 'u')
-        return 0;
-    char digits[5] = "";
-    memcpy(digits, text + 2, 4);
-    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? (uint32_t)strtoul(digits, NULL, 16) : 0;
-}
-
-static char *put_utf8(char *out, uint32_t code)
-{
-    static const unsigned char leads[] = {0, 0xC0, 0xE0, 0xF0};
-    int trailing = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *out++ = (char)(leads[trailing] | code >> 6 * trailing);
-    while (trailing-- > 0)
-        *out++ = (char)(0x80 | (code >> 6 * trailing & 0x3F));
-    return out;
-}
-
-/* Returns the number of bytes read. A backslash that starts no escape stands for itself. */
-static size_t decode_escape(const char *text, size_t length, char **out)
-{
-    static const char letters[] = "\"\\/bfnrt";
-    static const char meanings[] = "\"\\/\b\f\n\r\t";
-    uint32_t unit = escaped_unit(text, length);
-    if (unit) {
-        uint32_t low = escaped_unit(text + 6, length - 6);
-        bool is_pair = (unit & 0xFC00) == 0xD800 && (low & 0xFC00) == 0xDC00;
-        *out = put_utf8(*out, is_pair ? 0x10000 + ((unit & 0x3FF) << 10 | (low & 0x3FF)) : unit);
-        return is_pair ? 12 : 6;
-    }
-    const char *letter = length > 1 && text[1] ? strchr(letters, text[1]) : NULL;
-    *(*out)++ = (char)(letter ? meanings[letter - letters] : '\\');
-    return letter ? 2 : 1;
-}
-
 size_t dt_scan_decode(dt_chunk value, char *out)
 {
     dt_chunk text = dt_scan_unquote(value);
     char *end = out;
     for (size_t i = 0; i < text.length;) {
         if (text.bytes[i] == '\\') {
-            i += decode_escape(text.bytes + i, text.length - i, &end);
+            i += dt_decode_escape(text.bytes + i, text.length - i, &end);
         } else {
             *end++ = (char)(text.bytes[i] ? text.bytes[i] : '?');
             i++;

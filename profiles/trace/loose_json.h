@@ -1,6 +1,6 @@
 /* A scanner for JSON as Kineto really writes it. It copies nothing, and hands out values as text.
  *
- * It is not yajl because released versions of Kineto write things that a strict parser refuses:
+ * It is not core/io/json.h because released versions of Kineto write things that JSON forbids:
  * control bytes, broken UTF-8 and lone backslashes in strings, `inf`, `nan` and `N/A` as numbers,
  * and members without a value. Commas before a closing bracket and comments pass too. */
 #ifndef DT_PROFILES_TRACE_LOOSE_JSON_H

@@ -85,6 +85,22 @@ static const struct {
     {"{'a':1,}", "line 1", "not valid JSON"},
     {"{} {}", "line 1", "not valid JSON"},
     {"{'a':'caf\xE9'}", "at \"a\"", "not valid JSON"},
+    {"{'a' 1}", "byte 6", "(a colon should be here)"},
+    {"[1 2]", "byte 4", "(a comma or ] should be here)"},
+    {"[01]", "byte 3", "(a comma or ] should be here)"},
+    {"{a:1}", "byte 2", "no such character outside quotes"},
+    {"[1,]", "byte 4", "(a value should be here)"},
+    {"[-]", "byte 2", "minus sign"},
+    {"[1.]", "byte 3", "decimal point"},
+    {"[1e+]", "byte 4", "exponent"},
+    {"[nul]", "byte 4", "true, false and null"},
+    {"['C:\\data']", "byte 5", "backslash"},
+    {"['\\u12g4']", "byte 6", "four hexadecimal digits"},
+    {"['a\nb']", "line 1, byte 3", "line break"},
+    {"[/ 1]", "byte 3", "a comment starts with"},
+    {"[/* a\nb */ 1, /* c\n", "line 3", "cut off"},
+    {"{'a':12", "at \"a\"", "cut off"},
+    {"{} tru", "byte 6", "empty or not JSON"},
     {"{'a':NaN}", "at \"a\"", "not finite"},
     {"{'a':Infinity}", "at \"a\"", "not finite"},
     {"{'a':-Infinity}", "at \"a\"", "not finite"},
@@ -112,6 +128,46 @@ START_TEST(a_string_may_span_chunks)
 {
     assert_ok(parse_and_free(repeat("['", "abc", 100000, "']")), err);
     ck_assert_uint_eq(root.items[0].count, 300000);
+}
+END_TEST
+
+/* The first chunk of 64 KiB ends before each byte of the list in turn. */
+START_TEST(any_token_may_span_chunks)
+{
+    static const char list[] =
+        "[-12.5e+3,100,true,/* a */'\\ud83d\\ude00\xC3\xA9\\n',//\n{'k':null}]";
+    for (size_t before = 0; before < sizeof list; before++) {
+        assert_ok(parse_and_free(repeat("", " ", 64 * 1024 - before, list)), err);
+        ck_assert_uint_eq(root.count, 5);
+        ck_assert_str_eq(root.items[0].text, "-12.5e+3");
+        ck_assert_str_eq(root.items[1].text, "100");
+        ck_assert_int_eq(root.items[2].type, DT_JSON_TRUE);
+        ck_assert_str_eq(root.items[3].text, "\U0001F600\u00E9\n");
+        ck_assert_str_eq(root.items[4].items[0].key, "k");
+    }
+}
+END_TEST
+
+START_TEST(half_a_surrogate_pair_is_a_question_mark)
+{
+    assert_ok(parse("'a\\ud83db'", NULL), err);
+    ck_assert_str_eq(root.text, "a?b");
+}
+END_TEST
+
+START_TEST(several_members_are_found_as_one_is)
+{
+    static const char *const keys[] = {"op", "outputs", "name", "keep"};
+    static const char *const texts[] = {"{'op':1,'outputs':2,'name':3}", "{'keep':1,'x':2,'op':3}",
+                                        "{'op':1,'OP':2,'Name':3,'NAME':4}",
+                                        "{'op':1,'op':null,'keep':2,'keep':3}", "[1]"};
+    for (size_t i = 0; i < DT_COUNT(texts); i++) {
+        assert_ok(parse(texts[i], NULL), err);
+        const dt_json *found[DT_COUNT(keys)];
+        dt_json_get_all(&root, keys, DT_COUNT(keys), found);
+        for (size_t k = 0; k < DT_COUNT(keys); k++)
+            ck_assert_ptr_eq(found[k], dt_json_get(&root, keys[k]));
+    }
 }
 END_TEST
 
@@ -240,6 +296,9 @@ Suite *test_suite(void)
     ADD_ROWS(tcase, broken_text_is_refused_with_its_place, broken_cases);
     tcase_add_test(tcase, nesting_is_limited_to_64);
     tcase_add_test(tcase, a_string_may_span_chunks);
+    tcase_add_test(tcase, any_token_may_span_chunks);
+    tcase_add_test(tcase, half_a_surrogate_pair_is_a_question_mark);
+    tcase_add_test(tcase, several_members_are_found_as_one_is);
     tcase_add_test(tcase, an_endless_gap_is_refused);
     tcase_add_test(tcase, only_the_top_level_list_is_streamed);
     tcase_add_test(tcase, a_list_in_each_element_is_streamed_too);
