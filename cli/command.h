@@ -92,7 +92,8 @@ extern const cli_command schedule_command, estimate_command, check_command, devi
     costs_diff_command, costs_stragglers_command, costs_predict_command, costs_sql_command,
     costs_merge_command, costs_forget_command;
 extern const cli_command run_plan_command, profile_command, report_command, explain_command;
-extern const cli_command split_command, multiplex_command, plan_command, predict_command;
+extern const cli_command split_command, multiplex_command, plan_command, predict_command,
+    layout_command;
 
 /* `argv[0]` is the command's name. DT_ERR_INPUT means bad usage. With --help the rest is not
  * checked. Free `arguments->options` whatever the status. */

@@ -14,6 +14,7 @@ enum { EXIT_OK, EXIT_BAD_INPUT, EXIT_BAD_USAGE, EXIT_FIRST_DETAILED = 10 };
 static const cli_command *const commands[] = {
     &explain_command,
     &predict_command,
+    &layout_command,
     &schedule_command,
     &estimate_command,
     &check_command,

@@ -193,6 +193,9 @@ DT_API dt_status dt_multiplex(const char *forward_path, const char *backward_pat
  * "device=H100" and "seq_len=8192". The other flags, "table" among them, are options. */
 DT_API dt_status dt_predict(const char *const *fields, size_t count, const dt_options *options,
                             char **json, dt_error *err);
+/* `dovetail layout`, likewise. A field that it chooses may be a list, such as "tp=4,8". */
+DT_API dt_status dt_choose_layout(const char *const *fields, size_t count,
+                                  const dt_options *options, char **json, dt_error *err);
 /* The choice behind dovetail.torch.tune_fsdp(): FSDP2's settings for a step that was measured. Both
  * texts are JSON (docs/internals/prediction.md). The only option is "memory-limit". */
 DT_API dt_status dt_tune_fsdp(const char *measurements, const dt_options *options, char **json,

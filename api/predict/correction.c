@@ -35,6 +35,7 @@ struct dt_corrector {
     dt_stored_runs stored;
     dt_stored_run **found; /* these two have room for all runs */
     neighbour *neighbours;
+    size_t found_count; /* of the cluster that was last asked for */
 };
 
 /* The errors of one figure's predictions. */
@@ -339,6 +340,8 @@ static void add_warnings(const findings *found, dt_prediction *it)
  * open: a slip in an imported table must not stop the runs that do not repeat it. */
 static size_t find_cluster(dt_corrector *corrector, dt_finished_run *run, dt_notes *notes)
 {
+    if (corrector->stored.runs.count == 0)
+        return 0;
     const dt_finished_run asked = *run;
     const size_t count = dt_stored_runs_find(&corrector->stored, run, corrector->found, notes);
     const dt_cluster *before = &asked.run.cluster, *after = &run->run.cluster;
@@ -358,28 +361,67 @@ static size_t find_cluster(dt_corrector *corrector, dt_finished_run *run, dt_not
     return 0;
 }
 
+dt_status dt_corrector_apply(dt_corrector *corrector, const dt_training *run, dt_prediction *it,
+                             dt_run_correction *correction, dt_error *err)
+{
+    findings found = {.cluster_runs = corrector->found_count};
+    DT_TRY(study_neighbours(corrector, run, &found, err));
+    const dt_site site = dt_site_of_run(run);
+    dt_run_correction applied = {.step_factor = 1, .allocated_factor = 1, .reserved_factor = 1};
+    if (found.of[DT_RUN_STEP].count)
+        correct_step(&found.of[DT_RUN_STEP], &site, it, &applied);
+    if (found.of[DT_RUN_ALLOCATED].count || found.of[DT_RUN_RESERVED].count)
+        correct_memory(&found, &site, it, &applied);
+    applied.has_unused_steps = applied.step_runs < found.cluster_runs;
+    add_warnings(&found, it);
+    *correction = applied;
+    return DT_OK;
+}
+
 dt_status dt_corrector_predict(dt_corrector *corrector, dt_finished_run *run, bool wants_plan,
                                dt_prediction *out, dt_run_correction *correction, dt_error *err)
 {
     dt_notes notes = {0};
-    findings found = {0};
-    if (corrector->stored.runs.count > 0)
-        found.cluster_runs = find_cluster(corrector, run, &notes);
+    corrector->found_count = find_cluster(corrector, run, &notes);
     dt_prediction it;
     DT_TRY(dt_prediction_make(&run->run, corrector->options, corrector->database, wants_plan, &it,
                               err));
-    DT_TRY(study_neighbours(corrector, &run->run, &found, err));
-    const dt_site site = dt_site_of_run(&run->run);
-    dt_run_correction applied = {.step_factor = 1, .allocated_factor = 1, .reserved_factor = 1};
-    if (found.of[DT_RUN_STEP].count)
-        correct_step(&found.of[DT_RUN_STEP], &site, &it, &applied);
-    if (found.of[DT_RUN_ALLOCATED].count || found.of[DT_RUN_RESERVED].count)
-        correct_memory(&found, &site, &it, &applied);
-    applied.has_unused_steps = applied.step_runs < found.cluster_runs;
-    add_warnings(&found, &it);
+    DT_TRY(dt_corrector_apply(corrector, &run->run, &it, correction, err));
     for (int k = 0; k < notes.count; k++)
         dt_notes_add(&it.notes, "%s", notes.texts[k]);
     *out = it;
-    *correction = applied;
+    return DT_OK;
+}
+
+/* The least ratio of measured to predicted among the figures from `first` to `last`. A regression
+ * can overshoot its data, so this allows for half of their range again. */
+static double least_ratio(const dt_corrector *corrector, dt_measured_figure first,
+                          dt_measured_figure last)
+{
+    const double most = first == DT_RUN_STEP ? MAX_STEP_RATIO : MAX_PEAK_RATIO;
+    double low = most, high = 1 / most;
+    for (size_t i = 0; i < corrector->found_count; i++)
+        for (dt_measured_figure figure = first; figure <= last; figure++) {
+            const dt_stored_run *it = corrector->found[i];
+            double ratio = (double)it->measured[figure] / (double)dt_max(it->predicted[figure], 1);
+            if (it->fault || !it->measured[figure] || fmax(ratio, 1 / ratio) > most)
+                ratio = 1;
+            low = fmin(low, ratio);
+            high = fmax(high, ratio);
+        }
+    return corrector->found_count ? low * sqrt(low / high) : 1;
+}
+
+dt_status dt_corrector_settle(dt_corrector *corrector, dt_finished_run *run,
+                              dt_least_correction *out, dt_error *err)
+{
+    dt_notes unused = {0};
+    corrector->found_count = find_cluster(corrector, run, &unused);
+    for (size_t i = 0; i < corrector->found_count; i++)
+        DT_TRY(predict_stored(corrector, corrector->found[i], err));
+    /* Far from the measured runs, a peak's correction fades to none. */
+    *out = (dt_least_correction){
+        corrector->found_count > 0, least_ratio(corrector, DT_RUN_STEP, DT_RUN_STEP),
+        fmin(least_ratio(corrector, DT_RUN_ALLOCATED, DT_RUN_RESERVED), 1)};
     return DT_OK;
 }

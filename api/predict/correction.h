@@ -37,4 +37,18 @@ void dt_corrector_close(dt_corrector *corrector);
 dt_status dt_corrector_predict(dt_corrector *corrector, dt_finished_run *run, bool wants_plan,
                                dt_prediction *out, dt_run_correction *correction, dt_error *err);
 
+/* For a search over the runs of one cluster, which corrects its own predictions. */
+typedef struct {
+    bool has_runs;                        /* if not, nothing is corrected */
+    double step_factor, allocated_factor; /* no correction is expected to be below these */
+} dt_least_correction;
+
+/* Completes the run's cluster as dt_corrector_predict() does, and predicts all its measured runs.
+ */
+dt_status dt_corrector_settle(dt_corrector *corrector, dt_finished_run *run,
+                              dt_least_correction *out, dt_error *err);
+/* Corrects a prediction for a run on the cluster that was last settled or predicted for. */
+dt_status dt_corrector_apply(dt_corrector *corrector, const dt_training *run, dt_prediction *it,
+                             dt_run_correction *correction, dt_error *err);
+
 #endif

@@ -3,6 +3,7 @@
 #include "api/predict/predict.h"
 #include "core/base/statistics.h"
 
+#include <math.h>
 #include <stdio.h>
 
 const dt_figure_name dt_time_names[DT_TIME_KIND_COUNT] = {
@@ -42,6 +43,33 @@ dt_run_figures dt_run_figures_of(const dt_training *run, const dt_prediction *pr
         .peak_flops_per_s = peak,
         .mfu = prediction->model_flops / (peak * gpus * 1e-9 * step_ns),
     };
+}
+
+const dt_predicted_column dt_predicted_columns[] = {
+    {"predicted_step_s", 6},
+    {"predicted_allocated_gib", 3},
+    {"predicted_reserved_gib", 3},
+    {"predicted_low_s", 6},
+    {"predicted_high_s", 6},
+    {"predicted_mfu", 4},
+    {"predicted_tokens_per_s_per_gpu", 1},
+    {"predicted_fits", 0},
+};
+
+dt_predicted_row dt_predicted_row_of(const dt_training *run, const dt_prediction *prediction)
+{
+    const dt_run_figures figures = dt_run_figures_of(run, prediction);
+    dt_predicted_row row = {
+        {1e-9 * (double)prediction->step_ns, (double)prediction->allocated_bytes / (1 << 30),
+         (double)prediction->reserved_bytes / (1 << 30), 1e-9 * (double)figures.low_ns,
+         1e-9 * (double)figures.high_ns, figures.mfu, figures.tokens_per_s_per_gpu}};
+    for (int k = 0; k < DT_PREDICTED_NUMBER_COUNT; k++) {
+        double scale = 1;
+        for (int digit = 0; digit < dt_predicted_columns[k].decimals; digit++)
+            scale *= 10;
+        row.numbers[k] = nearbyint(row.numbers[k] * scale) / scale;
+    }
+    return row;
 }
 
 /* Adds "To PURPOSE, try A, B or C." of the remedies that are not NULL. The last never is. */
@@ -115,6 +143,15 @@ dt_memory_advice dt_advise_on_memory(const dt_training *run, const dt_prediction
     return advice;
 }
 
+void dt_write_assumed(const dt_finished_run *it, dt_writer *writer)
+{
+    dt_write_array(writer, "assumed");
+    for (size_t k = 0; k < DT_RUN_FIELD_COUNT; k++)
+        if (it->origins[k] == DT_ASSUMED)
+            dt_write_string(writer, NULL, dt_run_fields[k].name);
+    dt_write_array_end(writer);
+}
+
 static void write_description(const dt_finished_run *it, dt_writer *writer)
 {
     dt_write_object(writer, "run");
@@ -122,11 +159,7 @@ static void write_description(const dt_finished_run *it, dt_writer *writer)
         dt_run_field_write(&dt_run_fields[k], &it->run, writer);
     dt_write_object_end(writer);
     dt_write_line(writer);
-    dt_write_array(writer, "assumed");
-    for (size_t k = 0; k < DT_RUN_FIELD_COUNT; k++)
-        if (it->origins[k] == DT_ASSUMED)
-            dt_write_string(writer, NULL, dt_run_fields[k].name);
-    dt_write_array_end(writer);
+    dt_write_assumed(it, writer);
 }
 
 static void write_time(const dt_training *run, const dt_prediction *prediction, dt_writer *writer)

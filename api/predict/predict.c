@@ -106,16 +106,24 @@ dt_status dt_list_models(dt_rows *out, dt_error *err)
     return status;
 }
 
-static dt_status set_field(dt_draft *draft, const char *field, dt_error *err)
+dt_status dt_sort_fields(const char *const *fields, size_t count,
+                         const char *texts[DT_RUN_FIELD_COUNT], dt_error *err)
 {
-    char name[64];
-    size_t length = strcspn(field, "=");
-    if (!field[length])
-        return DT_BAD_INPUT(err, "expected NAME=VALUE, such as gpus=8, not '%.100s'", field);
-    (void)snprintf(name, sizeof name, "%.*s", (int)dt_min((int64_t)length, sizeof name), field);
-    if (!field[length + 1])
-        return DT_BAD_INPUT(err, "%s needs a value", name);
-    return dt_draft_set(draft, name, field + length + 1, err);
+    for (size_t k = 0; k < count; k++) {
+        char name[64];
+        const size_t length = strcspn(fields[k], "=");
+        if (!fields[k][length])
+            return DT_BAD_INPUT(err, "expected NAME=VALUE, such as gpus=8, not '%.100s'",
+                                fields[k]);
+        (void)snprintf(name, sizeof name, "%.*s", (int)dt_min((int64_t)length, sizeof name),
+                       fields[k]);
+        if (!fields[k][length + 1])
+            return DT_BAD_INPUT(err, "%s needs a value", name);
+        const dt_run_field *field = NULL;
+        DT_TRY(dt_run_field_named(name, &field, err));
+        texts[field - dt_run_fields] = fields[k] + length + 1;
+    }
+    return DT_OK;
 }
 
 static dt_status table_as_json(const dt_draft *draft, const dt_options *options, char **json,
@@ -137,9 +145,10 @@ dt_status dt_predict(const char *const *fields, size_t count, const dt_options *
     options = dt_options_or_defaults(options);
     DT_TRY(dt_options_check_known(options, known, err));
     DT_TRY(dt_predict_check_options(options, err));
-    dt_draft draft = {0};
-    for (size_t k = 0; k < count; k++)
-        DT_TRY(set_field(&draft, fields[k], err));
+    const char *texts[DT_RUN_FIELD_COUNT] = {0};
+    dt_draft draft;
+    DT_TRY(dt_sort_fields(fields, count, texts, err));
+    DT_TRY(dt_draft_read(texts, &draft, err));
     if (dt_options_text(options, "table"))
         return table_as_json(&draft, options, json, err);
     dt_predicted_run it = {0};

@@ -22,6 +22,10 @@ typedef struct {
     dt_arena arena;
 } dt_predicted_run;
 
+/* Numbers the values of a public function's NAME=VALUE fields as dt_run_fields are. */
+dt_status dt_sort_fields(const char *const *fields, size_t count,
+                         const char *texts[DT_RUN_FIELD_COUNT], dt_error *err);
+
 /* Refuses options that do not go together. */
 dt_status dt_predict_check_options(const dt_options *options, dt_error *err);
 
@@ -31,6 +35,9 @@ dt_status dt_predicted_run_make(const dt_draft *draft, const dt_options *options
 void dt_predicted_run_free(dt_predicted_run *it);
 /* Writes what --json prints. */
 dt_result_writer dt_predicted_run_write;
+
+/* Writes the member "assumed", which lists the fields that were. */
+void dt_write_assumed(const dt_finished_run *it, dt_writer *writer);
 
 /* Records the device and the size of a host as assumptions, where the run left them open. */
 dt_status dt_assume_hardware(const dt_prediction *prediction, dt_arena *arena, dt_finished_run *it,
@@ -53,6 +60,22 @@ typedef struct {
 } dt_run_figures;
 
 dt_run_figures dt_run_figures_of(const dt_training *run, const dt_prediction *prediction);
+
+/* The columns that a table's row gains: some numbers, and then whether it fits. */
+enum { DT_PREDICTED_NUMBER_COUNT = 7 };
+
+typedef struct {
+    const char *name;
+    int decimals;
+} dt_predicted_column;
+
+extern const dt_predicted_column dt_predicted_columns[DT_PREDICTED_NUMBER_COUNT + 1];
+
+typedef struct {
+    double numbers[DT_PREDICTED_NUMBER_COUNT]; /* rounded to their decimals */
+} dt_predicted_row;
+
+dt_predicted_row dt_predicted_row_of(const dt_training *run, const dt_prediction *prediction);
 
 extern const dt_figure_name dt_time_names[DT_TIME_KIND_COUNT],
     dt_memory_names[DT_MEMORY_KIND_COUNT];

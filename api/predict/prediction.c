@@ -36,6 +36,16 @@ static int64_t between_steps_ns(const dt_predictor *predictor)
     return llround(1000 * predictor->host.step_us);
 }
 
+int64_t dt_predictor_step_ns(const dt_predictor *predictor, int64_t simulated_ns)
+{
+    return simulated_ns + between_steps_ns(predictor) + straggling_ns(predictor, simulated_ns);
+}
+
+int64_t dt_runtime_bytes(int64_t communicators)
+{
+    return CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES;
+}
+
 static double find_spread(const dt_step_stages *stages, const dt_prediction *it)
 {
     const dt_training *run = stages->run;
@@ -73,8 +83,7 @@ static void set_memory(const dt_step_stages *stages, const dt_whole_step *step, 
     memcpy(it->memory_bytes, step->memory_bytes, sizeof it->memory_bytes);
     it->allocated_bytes = step->allocated_bytes;
     it->reserved_bytes = step->reserved_bytes;
-    int64_t communicators = stages->distinct->step.graph->group_count + (run->pp > 1);
-    it->runtime_bytes = CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES;
+    it->runtime_bytes = dt_runtime_bytes(stages->distinct->group_count + (run->pp > 1));
     it->device_bytes = dt_device_memory_bytes(&it->device);
     dt_prediction_judge_fit(it);
 }
@@ -165,21 +174,23 @@ static dt_status predict(dt_predictor *predictor, dt_step_stages *stages, bool w
     memcpy(it->times_ns, step.times_ns, sizeof it->times_ns);
     it->times_ns[DT_TIME_HOST] += between_steps_ns(predictor);
     it->times_ns[DT_TIME_STRAGGLERS] = straggling_ns(predictor, step.step_ns);
-    it->step_ns = step.step_ns + between_steps_ns(predictor) + it->times_ns[DT_TIME_STRAGGLERS];
+    it->step_ns = dt_predictor_step_ns(predictor, step.step_ns);
     it->spread = find_spread(stages, it);
     set_memory(stages, &step, it);
+    /* The pipeline's simulator takes a dozen microbatches through a stage in the time of a node. */
+    predictor->work += stages->count * dt_training_microbatches(run) / 12;
+    it->work = predictor->work;
+    if (predictor->cache)
+        return DT_OK;
     note_costs(stages, it);
     note_old_device(run, it);
     note_layout(stages, &it->notes);
-    /* The pipeline's simulator takes a dozen microbatches through a stage in the time of a node. */
-    it->work = stages->count * dt_training_microbatches(run) / 12 + dt_step_stages_nodes(stages);
     if (!wants_plan)
         return DT_OK;
     int64_t planned_ns = 0;
     DT_TRY(dt_whole_step_improve(predictor, stages, &step, dt_prediction_room_bytes(it),
                                  &planned_ns, &it->notes, err));
-    it->planned_step_ns =
-        planned_ns + between_steps_ns(predictor) + straggling_ns(predictor, planned_ns);
+    it->planned_step_ns = dt_predictor_step_ns(predictor, planned_ns);
     return DT_OK;
 }
 

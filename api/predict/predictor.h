@@ -19,6 +19,8 @@ typedef struct {
     dt_estimator estimator;
     dt_host_costs host;
     dt_load_constants load;
+    struct dt_stage_cache *cache; /* NULL unless a search sets it; then there are no notes */
+    int64_t work;                 /* all that it has simulated, as in dt_prediction */
 } dt_predictor;
 
 /* Borrows the run's texts and the database. Close it whatever the status. */
@@ -28,6 +30,11 @@ dt_status dt_predictor_open(const dt_training *run, const dt_options *options,
  */
 void dt_predictor_load(dt_predictor *predictor);
 void dt_predictor_close(dt_predictor *predictor);
+
+/* The predicted step, where the simulators give `simulated_ns`. */
+int64_t dt_predictor_step_ns(const dt_predictor *predictor, int64_t simulated_ns);
+/* What CUDA and NCCL hold outside the allocator. */
+int64_t dt_runtime_bytes(int64_t communicators);
 
 dt_status dt_predictor_run(dt_predictor *predictor, bool wants_plan, dt_prediction *out,
                            dt_error *err);

@@ -3,6 +3,7 @@
 #include "scheduler/sim/allocator.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 /* Whether the step has several microbatches, so that its usual parts are not empty. */
 static bool repeats(const dt_short_step *step)
@@ -32,6 +33,21 @@ static const dt_host_launch *list_launches(const dt_predictor *predictor, dt_sim
     return launches;
 }
 
+/* The lead that the host gains in the first forward lasts through a short step, but a long one uses
+ * it up. So the usual parts together take at least as long as their launches. */
+static void wait_for_launches(dt_stage_times *it)
+{
+    const dt_step_part usual[] = {DT_USUAL_FORWARD, DT_USUAL_BACKWARD};
+    int64_t lags_ns[2];
+    for (int k = 0; k < 2; k++)
+        lags_ns[k] = it->launches_ns[usual[k]] - it->parts_ns[usual[k]];
+    for (int k = 0; k < 2; k++) {
+        int64_t wait_ns = dt_max(lags_ns[k] + dt_min(lags_ns[1 - k], 0), 0);
+        it->parts_ns[usual[k]] += wait_ns;
+        it->kinds_ns[usual[k]][DT_TIME_HOST] += wait_ns;
+    }
+}
+
 dt_stage_times dt_stage_read_times(const dt_simulated_stage *stage, const dt_timeline *timeline)
 {
     const dt_short_step *step = &stage->step;
@@ -43,6 +59,8 @@ dt_stage_times dt_stage_read_times(const dt_simulated_stage *stage, const dt_tim
             timeline->events[step->ends[part]].end_ns - start_ns;
         start_ns += it.parts_ns[part];
         for (; i <= step->ends[part]; i++) {
+            if (stage->simulator.launches)
+                it.launches_ns[part] += stage->simulator.launches[i].host_ns;
             if (step->graph->nodes[i].group != DT_NONE)
                 continue;
             int64_t time_ns = timeline->events[i].end_ns - timeline->events[i].issue_ns;
@@ -50,6 +68,7 @@ dt_stage_times dt_stage_read_times(const dt_simulated_stage *stage, const dt_tim
             kinds_ns[DT_TIME_HOST] -= time_ns;
         }
     }
+    wait_for_launches(&it);
     /* With one microbatch, the only forward and backward stand for the usual ones. A neighbouring
      * stage does not wait for what they gather or reduce. */
     const dt_step_part copies[][2] = {{DT_USUAL_FORWARD, DT_FIRST_FORWARD},
@@ -108,6 +127,9 @@ dt_status dt_stage_simulate(dt_predictor *predictor, dt_stage_contents contents,
         &predictor->run, &estimator->network, contents, &out->step, err));
     DT_TRY(dt_estimator_cost_graph(estimator, out->step.graph, &out->costs, err));
     DT_TRY(dt_simulator_init(out->step.graph, out->costs, &out->simulator, err));
+    out->slowdown_millionths = out->simulator.contention.slowdown_millionths;
+    out->group_count = out->step.graph->group_count;
+    predictor->work += out->step.graph->node_count;
     if (!(out->simulator.launches = list_launches(predictor, out)))
         return DT_NO_MEMORY(err);
     dt_arena scratch = {0};
@@ -127,4 +149,77 @@ void dt_simulated_stage_free(dt_simulated_stage *stage)
     dt_simulator_free(&stage->simulator);
     dt_costs_free(stage->costs);
     dt_short_step_free(&stage->step);
+}
+
+/* A stage's graph does not depend on the pipeline's schedule or on the other stages. */
+static size_t spell_stage(const dt_training *run, dt_stage_contents contents, char *key)
+{
+    const int64_t layers = contents.dense_layers + contents.expert_layers;
+    const int64_t traits[] = {
+        contents.dense_layers,
+        contents.expert_layers,
+        contents.has_embedding,
+        contents.has_head,
+        run->recompute == DT_RECOMPUTE_SELECTIVE_LAYER ? contents.first_layer % 2 : 0,
+        layers ? run->recompute : DT_RECOMPUTE_NONE,
+        run->recompute_layers < layers ? run->recompute_layers : 0,
+        run->dp_shard,
+        run->dp_replicate,
+        run->tp,
+        run->cp,
+        run->pp > 1,
+        run->ep,
+        run->expert_tp,
+        run->zero,
+        run->sequence_parallel,
+        run->async_tp,
+        run->overlap_grad_reduce,
+        run->overlap_param_gather,
+        run->cp_exchange,
+        run->microbatch,
+        dt_training_microbatches(run) > 1,
+        dt_training_blocks_on_messages(run),
+    };
+    return dt_spell_numbers(traits, DT_COUNT(traits), key);
+}
+
+size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES])
+{
+    /* Six bits go in each byte, and the other two tell whether more follow. */
+    size_t length = 0;
+    for (size_t k = 0; k < count; k++) {
+        uint64_t number = (uint64_t)numbers[k];
+        for (; number >= 64; number >>= 6)
+            key[length++] = (char)(128 | (number & 63));
+        key[length++] = (char)(64 | number);
+    }
+    return length;
+}
+
+dt_status dt_stage_cache_get(dt_stage_cache *cache, dt_predictor *predictor,
+                             dt_stage_contents contents, dt_simulated_stage *out, dt_error *err)
+{
+    char key[DT_MAX_KEY_BYTES];
+    const size_t length = spell_stage(&predictor->run, contents, key);
+    uint32_t known = dt_names_find(&cache->keys, key, length);
+    if (known == DT_NONE) {
+        dt_simulated_stage stage = {0};
+        const dt_status status = dt_stage_simulate(predictor, contents, false, &stage, err);
+        dt_simulated_stage_free(&stage);
+        DT_TRY(status);
+        stage.costs = NULL;
+        stage.simulator = (dt_simulator){0};
+        if (!DT_APPEND(cache->stages, stage) ||
+            (known = dt_names_add(&cache->keys, key, length)) == DT_NONE)
+            return DT_NO_MEMORY(err);
+    }
+    *out = cache->stages.items[known];
+    out->contents = contents;
+    return DT_OK;
+}
+
+void dt_stage_cache_free(dt_stage_cache *cache)
+{
+    dt_names_free(&cache->keys);
+    free(cache->stages.items);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     int64_t parts_ns[DT_STEP_PART_COUNT];
     int64_t kinds_ns[DT_STEP_PART_COUNT][DT_TIME_KIND_COUNT];
+    int64_t launches_ns[DT_STEP_PART_COUNT]; /* the host's time, whether or not the GPU waits */
     int64_t peak_bytes;
 
     /* These are 0 unless a plan may put off the weight gradients. */
@@ -27,8 +28,10 @@ typedef struct {
     dt_stage_times times; /* in the framework's order */
     /* By kind: what is live between microbatches, and at the peak. */
     int64_t resident_bytes[DT_MEMORY_KIND_COUNT], peak_bytes[DT_MEMORY_KIND_COUNT];
-    int64_t activation_bytes; /* that a forward leaves for its backward */
-    int64_t cached_bytes;     /* that the allocator reserves beyond the peak */
+    int64_t activation_bytes;    /* that a forward leaves for its backward */
+    int64_t cached_bytes;        /* that the allocator reserves beyond the peak */
+    int64_t slowdown_millionths; /* of compute beside a collective; 0 for none */
+    uint32_t group_count;
 } dt_simulated_stage;
 
 /* Free the stage whatever the status. */
@@ -37,5 +40,21 @@ dt_status dt_stage_simulate(dt_predictor *predictor, dt_stage_contents contents,
 /* Reads the times of any valid order, apart from those that only a plan has. */
 dt_stage_times dt_stage_read_times(const dt_simulated_stage *stage, const dt_timeline *timeline);
 void dt_simulated_stage_free(dt_simulated_stage *stage);
+
+/* Spares a search over runs from simulating a stage twice. The runs may differ only in their
+ * layouts, their batches and what they recompute. Starts zeroed. */
+typedef struct dt_stage_cache {
+    dt_names keys;
+    DT_VECTOR(dt_simulated_stage) stages;
+} dt_stage_cache;
+
+/* dt_stage_simulate() in the framework's order. The result has only figures, and no graph. */
+dt_status dt_stage_cache_get(dt_stage_cache *cache, dt_predictor *predictor,
+                             dt_stage_contents contents, dt_simulated_stage *out, dt_error *err);
+void dt_stage_cache_free(dt_stage_cache *cache);
+
+/* Spells up to two dozen numbers as a key for dt_names, and returns its length. */
+enum { DT_MAX_KEY_BYTES = 512 };
+size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES]);
 
 #endif

@@ -14,17 +14,6 @@
 /* The most characters that the file's own columns take in the compact table. */
 enum { COMPACT_WIDTH = 56 };
 
-static const char *const added_columns[] = {
-    "predicted_step_s",
-    "predicted_allocated_gib",
-    "predicted_reserved_gib",
-    "predicted_low_s",
-    "predicted_high_s",
-    "predicted_mfu",
-    "predicted_tokens_per_s_per_gpu",
-    "predicted_fits",
-};
-
 typedef struct {
     int64_t first_line;
     size_t row_count;
@@ -38,7 +27,8 @@ typedef struct {
 
 typedef struct {
     dt_finished_run described;
-    int64_t step_ns, allocated_bytes, reserved_bytes;
+    int64_t step_ns, reserved_bytes;
+    dt_predicted_row row;
     dt_run_figures figures;
     bool knows_fit, fits;
     bool was_measured; /* the step is the database's */
@@ -95,8 +85,8 @@ static dt_status check_row(void *context, const dt_run_row *row, dt_error *err)
 
 static bool is_added_column(const char *heading)
 {
-    for (size_t k = 0; k < DT_COUNT(added_columns); k++)
-        if (strcasecmp(heading, added_columns[k]) == 0)
+    for (size_t k = 0; k < DT_COUNT(dt_predicted_columns); k++)
+        if (strcasecmp(heading, dt_predicted_columns[k].name) == 0)
             return true;
     return false;
 }
@@ -151,8 +141,8 @@ static void add_all_columns(table_predictor *p)
     for (size_t k = 0; k < p->table.column_count; k++)
         if ((p->is_shown[k] = !is_added_column(p->table.headings[k])))
             dt_rows_column(p->rows, p->table.headings[k]);
-    for (size_t k = 0; k < DT_COUNT(added_columns); k++)
-        dt_rows_column(p->rows, added_columns[k]);
+    for (size_t k = 0; k < DT_COUNT(dt_predicted_columns); k++)
+        dt_rows_column(p->rows, dt_predicted_columns[k].name);
 }
 
 /* The first column is taken for a label, whatever its heading. A batch that differs is shown even
@@ -204,13 +194,8 @@ static void add_fits(dt_rows *rows, const row_result *it)
 
 static void add_all_figures(dt_rows *rows, const row_result *it)
 {
-    add_seconds(rows, it->step_ns, 6);
-    dt_rows_real(rows, (double)it->allocated_bytes / (1 << 30), 3);
-    dt_rows_real(rows, (double)it->reserved_bytes / (1 << 30), 3);
-    add_seconds(rows, it->figures.low_ns, 6);
-    add_seconds(rows, it->figures.high_ns, 6);
-    dt_rows_real(rows, it->figures.mfu, 4);
-    dt_rows_real(rows, it->figures.tokens_per_s_per_gpu, 1);
+    for (int k = 0; k < DT_PREDICTED_NUMBER_COUNT; k++)
+        dt_rows_real(rows, it->row.numbers[k], dt_predicted_columns[k].decimals);
     add_fits(rows, it);
 }
 
@@ -305,7 +290,7 @@ static dt_status predict_row(table_predictor *p, size_t index, dt_error *err)
     for (int k = 0; k < it->note_count; k++)
         DT_TRY(keep_note(p, it->notes[k], row->line, err));
     result->step_ns = prediction.step_ns;
-    result->allocated_bytes = prediction.allocated_bytes;
+    result->row = dt_predicted_row_of(&it->run, &prediction);
     result->reserved_bytes = prediction.reserved_bytes;
     result->figures = dt_run_figures_of(&it->run, &prediction);
     result->knows_fit = prediction.device_bytes > 0;

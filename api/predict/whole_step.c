@@ -28,9 +28,12 @@ static dt_status simulate_stages(dt_predictor *predictor, bool is_hoisted, dt_st
         uint32_t k = 0;
         while (k < it->distinct_count && !is_alike(it->distinct[k].contents, contents, run))
             k++;
-        if (k == it->distinct_count)
-            DT_TRY(dt_stage_simulate(predictor, contents, is_hoisted,
-                                     &it->distinct[it->distinct_count++], err));
+        if (k == it->distinct_count) {
+            dt_simulated_stage *stage = &it->distinct[it->distinct_count++];
+            DT_TRY(predictor->cache && !is_hoisted
+                       ? dt_stage_cache_get(predictor->cache, predictor, contents, stage, err)
+                       : dt_stage_simulate(predictor, contents, is_hoisted, stage, err));
+        }
         it->stages[s] = &it->distinct[k];
         it->times[s] = &it->distinct[k].times;
     }
@@ -54,13 +57,22 @@ static dt_status cost_pair(const dt_predictor *predictor, const char *collective
     return DT_OK;
 }
 
+dt_status dt_message_ns(const dt_predictor *predictor, int64_t *out_ns, dt_error *err)
+{
+    *out_ns = 0;
+    return predictor->run.pp == 1
+               ? DT_OK
+               : cost_pair(predictor, "send_recv", dt_training_message_bytes(&predictor->run),
+                           out_ns, err);
+}
+
 static dt_status cost_messages(const dt_predictor *predictor, dt_step_stages *it, dt_error *err)
 {
     const dt_training *run = it->run;
     it->blocks_on_messages = dt_training_blocks_on_messages(run);
     if (run->pp == 1)
         return DT_OK;
-    DT_TRY(cost_pair(predictor, "send_recv", dt_training_message_bytes(run), &it->message_ns, err));
+    DT_TRY(dt_message_ns(predictor, &it->message_ns, err));
     int64_t shards = run->zero >= 2 ? dt_training_shards(run) : 1; /* of the reduced gradient */
     int64_t tied_bytes =
         dt_training_embedding_elements(run) * run->reduce_precision->item_bytes / shards;
@@ -174,7 +186,7 @@ static int64_t hidden_ns(const dt_step_stages *it, const dt_pipeline *pipeline, 
     uint32_t ranks = pipeline->rank_count;
     int64_t passes = dt_min(ranks, pipeline->microbatch_count), sum_ns = 0;
     for (uint32_t s = rank + ranks; s < pipeline->stage_count; s += ranks) {
-        int64_t millionths = it->stages[s]->simulator.contention.slowdown_millionths;
+        int64_t millionths = it->stages[s]->slowdown_millionths;
         double slowdown = millionths ? (double)millionths / DT_MILLION : 1;
         const int64_t *beside_ns = it->times[s - ranks]->parts_ns;
         sum_ns += dt_min(llround((double)it->times[s]->kinds_ns[part][DT_TIME_DP] / slowdown),

@@ -33,6 +33,8 @@ void dt_step_stages_free(dt_step_stages *stages);
 /* Of the distinct stages, which is what simulating or reordering them costs. */
 int64_t dt_step_stages_nodes(const dt_step_stages *stages);
 
+/* From one stage of the predictor's run to the next; 0 without a pipeline. */
+dt_status dt_message_ns(const dt_predictor *predictor, int64_t *out_ns, dt_error *err);
 const dt_named_schedule *dt_own_schedule(const dt_training *run);
 dt_status dt_whole_step_simulate(const dt_step_stages *stages, const dt_named_schedule *schedule,
                                  dt_whole_step *out, dt_error *err);

@@ -1,5 +1,6 @@
 #include "api/predict/predict.h"
 
+#include "cli/commands/training_run.h"
 #include "cli/print.h"
 #include "cli/table.h"
 
@@ -8,7 +9,7 @@
 #include <strings.h>
 
 enum { OWN_TABLE, OWN_JOB, OWN_LIST_MODELS, OWN_SLOWDOWN, OWN_COUNT };
-enum { PAGE_WIDTH = 96, TITLE_WIDTH = 9, LABEL_WIDTH = 42 };
+enum { LABEL_WIDTH = 42 };
 
 static const cli_flag_row own_flags[OWN_COUNT] = {
     [OWN_TABLE] = {"table", "RUNS.csv",
@@ -17,10 +18,7 @@ static const cli_flag_row own_flags[OWN_COUNT] = {
     [OWN_JOB] = {"job", "FOLDER", "write the run's graphs and job.json, for 'plan'", 0,
                  FLAG_IS_PATH_OPTION},
     [OWN_LIST_MODELS] = {"list-models", NULL, "list the named models", 0, FLAG_IS_TEXT},
-    [OWN_SLOWDOWN] = {"overlap-slowdown", "FACTOR",
-                      "how much longer compute takes beside a collective\n"
-                      "(default: what the database shows, else published runs)",
-                      0, FLAG_IS_OPTION},
+    [OWN_SLOWDOWN] = RUN_SLOWDOWN_FLAG,
 };
 
 /* Two or three decimals are as many as a prediction deserves. */
@@ -47,46 +45,6 @@ static dt_label label_count(double count)
     return label;
 }
 
-/* Whether to print a field under its group. The absence of a feature goes without saying, and the
- * first lines have the names. */
-static bool is_worth_printing(const dt_run_field *field, dt_field_origin origin, const char *text)
-{
-    if (origin == DT_ASSUMED || field == dt_run_fields)
-        return false;
-    bool is_absent = strcmp(text, "false") == 0 || strcmp(text, "0") == 0 ||
-                     (field->group == DT_OF_LAYOUT && strcmp(text, "1") == 0);
-    return origin == DT_SAID || !is_absent;
-}
-
-/* Prints one group's fields under a title; or with a negative `group`, all that were assumed. */
-static void print_fields(const dt_finished_run *it, const char *title, int group)
-{
-    int column = 0;
-    for (size_t k = 0; k < DT_RUN_FIELD_COUNT; k++) {
-        const dt_run_field *field = &dt_run_fields[k];
-        dt_label buffer;
-        const char *text = dt_run_field_text(field, &it->run, &buffer);
-        if (!text || !dt_run_field_applies(field, &it->run))
-            continue;
-        if (group < 0
-                ? it->origins[k] != DT_ASSUMED
-                : (int)field->group != group || !is_worth_printing(field, it->origins[k], text))
-            continue;
-        bool is_bare = field->kind == DT_TAKES_SWITCH && strcmp(text, "true") == 0;
-        int width = (int)strlen(field->flag) + (is_bare ? 0 : 1 + widen_for(0, text));
-        if (column == 0)
-            column = printf("%-*s", TITLE_WIDTH, title);
-        else if (column + width + 3 > PAGE_WIDTH)
-            column = printf(",\n%*s", TITLE_WIDTH, "") - 2;
-        else
-            column += printf(", ");
-        printf("%s%s", field->flag, is_bare ? "" : " ");
-        print_text(is_bare ? "" : text, 0);
-        column += width;
-    }
-    printf("%s", column ? "\n" : "");
-}
-
 static void print_description(const dt_predicted_run *it)
 {
     const dt_training *run = &it->described.run;
@@ -103,8 +61,8 @@ static void print_description(const dt_predicted_run *it)
     printf(", with %" PRId64 " microbatch%s in a step.\n\n", microbatches,
            microbatches == 1 ? "" : "es");
     for (int group = 0; group < FIELD_GROUP_COUNT; group++)
-        print_fields(&it->described, field_group_titles[group], group);
-    print_fields(&it->described, "Assumed", -1);
+        print_run_fields(&it->described, field_group_titles[group], group);
+    print_run_fields(&it->described, "Assumed", -1);
 }
 
 static void print_time(const dt_training *run, const dt_prediction *prediction)
@@ -193,22 +151,11 @@ static void print_run(const dt_predicted_run *it)
     }
 }
 
-/* The operand is the field `model`. */
 static dt_status read_draft(const cli_arguments *arguments, dt_draft *draft, dt_error *err)
 {
-    *draft = (dt_draft){0};
-    if (arguments->operand_count && arguments->fields[0])
-        return DT_BAD_INPUT(err, "unexpected argument '%s', since --model names the model",
-                            arguments->operands[0]);
-    for (size_t k = 0; k < DT_RUN_FIELD_COUNT; k++) {
-        const char *text =
-            k == 0 && arguments->operand_count ? arguments->operands[0] : arguments->fields[k];
-        if (text && !*text)
-            return DT_BAD_INPUT(err, "--%s needs a value", dt_run_fields[k].flag);
-        if (text)
-            DT_TRY(dt_draft_set(draft, dt_run_fields[k].name, text, err));
-    }
-    return DT_OK;
+    const char *texts[DT_RUN_FIELD_COUNT];
+    DT_TRY(read_run_texts(arguments, texts, err));
+    return dt_draft_read(texts, draft, err);
 }
 
 static dt_status check_usage(const cli_arguments *arguments, dt_error *err)

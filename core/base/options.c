@@ -304,6 +304,10 @@ static const struct {
     /* Of dt_predict(). */
     {"table", check_output},
     {"job", check_output},
+    /* Of dt_choose_layout(). */
+    {"top", NULL},
+    {"trainer", NULL},
+    {"schedule-file", check_output},
 };
 
 dt_status dt_options_new(dt_options **out, dt_error *err)

@@ -26,19 +26,33 @@ dt_status dt_draft_set_field(dt_draft *draft, const dt_run_field *field, const c
     return DT_OK;
 }
 
+dt_status dt_run_field_named(const char *name, const dt_run_field **out, dt_error *err)
+{
+    if ((*out = dt_run_field_find(name)))
+        return DT_OK;
+    dt_status status = DT_BAD_INPUT(err, "a run has no field '%.100s'", name);
+    const char *meant = dt_run_field_meant(name);
+    if (meant)
+        dt_error_append(err, "; did you mean %s?", meant);
+    return status;
+}
+
 dt_status dt_draft_set(dt_draft *draft, const char *name, const char *text, dt_error *err)
 {
-    const dt_run_field *field = dt_run_field_find(name);
-    if (!field) {
-        dt_status status = DT_BAD_INPUT(err, "a run has no field '%.100s'", name);
-        const char *meant = dt_run_field_meant(name);
-        if (meant)
-            dt_error_append(err, "; did you mean %s?", meant);
-        return status;
-    }
+    const dt_run_field *field = NULL;
+    DT_TRY(dt_run_field_named(name, &field, err));
     dt_decimal number;
     const char *rest = dt_decimal_parse(text, &number);
     return dt_draft_set_field(draft, field, text, rest && !*rest ? &number : NULL, err);
+}
+
+dt_status dt_draft_read(const char *const *texts, dt_draft *out, dt_error *err)
+{
+    *out = (dt_draft){0};
+    for (size_t k = 0; k < DT_RUN_FIELD_COUNT; k++)
+        if (texts[k])
+            DT_TRY(dt_draft_set(out, dt_run_fields[k].name, texts[k], err));
+    return DT_OK;
 }
 
 void dt_draft_overlay(dt_draft *draft, const dt_draft *over)

@@ -28,6 +28,10 @@ dt_status dt_draft_set(dt_draft *draft, const char *name, const char *text, dt_e
 /* The same for a caller that has its own way to read numbers; see dt_run_field_parse(). */
 dt_status dt_draft_set_field(dt_draft *draft, const dt_run_field *field, const char *text,
                              const dt_decimal *number, dt_error *err);
+/* The field of that name or flag. Fails as dt_draft_set() does. */
+dt_status dt_run_field_named(const char *name, const dt_run_field **out, dt_error *err);
+/* A new draft of these texts, which are numbered as dt_run_fields and may be NULL. */
+dt_status dt_draft_read(const char *const *texts, dt_draft *out, dt_error *err);
 /* Sets in `draft` each field that `over` has. */
 void dt_draft_overlay(dt_draft *draft, const dt_draft *over);
 
@@ -45,6 +49,9 @@ typedef struct {
  * refuses a run that is impossible. The result's notes and name may be in `arena`. */
 dt_status dt_draft_finish(const dt_draft *draft, dt_arena *arena, dt_finished_run *out,
                           dt_error *err);
+
+/* Refuses a complete run that is impossible, or too large to predict. `err` may be NULL. */
+dt_status dt_training_check(const dt_training *run, dt_error *err);
 
 typedef enum { DT_DEGREE_TP, DT_DEGREE_CP, DT_DEGREE_PP } dt_degree;
 

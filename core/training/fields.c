@@ -164,6 +164,23 @@ void dt_run_field_copy(const dt_run_field *field, const dt_training *from, dt_tr
     store(field, value_of(field, from), to);
 }
 
+int64_t dt_run_field_number(const dt_run_field *field, const dt_training *run)
+{
+    const void *member = (const char *)run + field->offset;
+    return field->kind == DT_TAKES_WHOLE    ? *(const int64_t *)member
+           : field->kind == DT_TAKES_SWITCH ? *(const bool *)member
+                                            : *(const int *)member;
+}
+
+void dt_run_field_set_number(const dt_run_field *field, int64_t number, dt_training *run)
+{
+    store(field,
+          field->kind == DT_TAKES_WHOLE    ? (field_value){.whole = number}
+          : field->kind == DT_TAKES_SWITCH ? (field_value){.is_on = number != 0}
+                                           : (field_value){.word = (int)number},
+          run);
+}
+
 static bool parse_whole(const dt_run_field *field, const dt_decimal *number, int64_t *out)
 {
     bool is_exact = false;

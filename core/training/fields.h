@@ -45,6 +45,9 @@ const char *dt_run_field_meant(const char *name);
  * A text field's text is not copied. The message leaves out the field's name. */
 dt_status dt_run_field_parse(const dt_run_field *field, const char *text, const dt_decimal *number,
                              dt_training *run, dt_error *err);
+/* The value of a field that takes a whole number, a switch or a word, as a number. */
+int64_t dt_run_field_number(const dt_run_field *field, const dt_training *run);
+void dt_run_field_set_number(const dt_run_field *field, int64_t number, dt_training *run);
 void dt_run_field_copy(const dt_run_field *field, const dt_training *from, dt_training *to);
 
 /* A field's value as dt_draft_set() reads it, with switches as "true" and "false". NULL for a text

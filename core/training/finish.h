@@ -10,8 +10,6 @@ dt_status dt_fill_layout(dt_finished_run *finished, bool is_interleaved, dt_erro
 /* Refuses degrees whose product is not `gpus`. It needs only the model, the framework and the
  * degrees. */
 dt_status dt_training_check_gpus(const dt_training *run, dt_error *err);
-/* Refuses a complete run that is impossible, or too large to predict. */
-dt_status dt_training_check(const dt_training *run, dt_error *err);
 
 /* No real step has 2^28 tokens, but a count of tokens times `seq_len` nearly always does. */
 static inline bool dt_batch_seems_tokens(const dt_training *run)

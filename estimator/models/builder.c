@@ -35,6 +35,15 @@ static void lay_out_mesh(const dt_training *run, int64_t shards, mesh_row rows[D
     memcpy(rows, all, sizeof all);
 }
 
+dt_group dt_training_group(const dt_training *run, const dt_network *network,
+                           dt_mesh_dimension dimension)
+{
+    mesh_row rows[DT_MESH_COUNT];
+    lay_out_mesh(run, dt_training_shards(run), rows);
+    return dt_network_group(network, run->cluster.gpus_per_host, rows[dimension].size,
+                            rows[dimension].stride);
+}
+
 void dt_builder_start(dt_builder *b, const dt_training *run, const dt_network *network,
                       int64_t shards)
 {

@@ -7,17 +7,6 @@
 #include "core/graph/operator_table.h"
 #include "estimator/models/stage_graph.h"
 
-typedef enum {
-    DT_MESH_TP,
-    DT_MESH_CP,
-    DT_MESH_EP,
-    DT_MESH_SHARD,
-    DT_MESH_REPLICATE,
-    DT_MESH_EXPERT_SHARD,
-    DT_MESH_EXPERT_REPLICATE,
-    DT_MESH_COUNT
-} dt_mesh_dimension;
-
 enum { DT_MOST_BUILT_DIMENSIONS = 4 };
 
 typedef struct {
@@ -70,6 +59,14 @@ static inline dt_tensor_type dt_matrix(const dt_dtype *dtype, int64_t rows, int6
 static inline dt_tensor_type dt_flat(const dt_dtype *dtype, int64_t elements)
 {
     return (dt_tensor_type){dtype, 1, {elements}, {0}};
+}
+
+static inline int64_t dt_type_elements(dt_tensor_type shape)
+{
+    int64_t elements = 1;
+    for (uint32_t d = 0; d < shape.rank; d++)
+        elements *= shape.sizes[d];
+    return elements;
 }
 
 /* A node's type and sizes, as a contiguous tensor. */

@@ -256,6 +256,21 @@ dt_stage_contents dt_training_stage(const dt_training *run, int64_t stage)
     return (dt_stage_contents){first, dense, count - dense, stage == 0, stage == stages - 1};
 }
 
+int64_t dt_training_alike_stages(const dt_training *run, int64_t stage)
+{
+    const int64_t last = dt_training_stage_count(run) - 1;
+    const dt_stage_contents own = dt_training_stage(run, stage);
+    if (stage == 0 || stage == last || (own.dense_layers && own.expert_layers))
+        return 1;
+    /* Those that follow have as many layers, and then one fewer. */
+    const int64_t layers = own.dense_layers + own.expert_layers;
+    const int64_t count =
+        layers_before(run, last) - own.first_layer - (layers - 1) * (last - stage);
+    return own.dense_layers && run->model.experts
+               ? dt_min(count, (run->model.dense_layers - own.first_layer) / layers)
+               : count;
+}
+
 int64_t dt_training_message_bytes(const dt_training *run)
 {
     bool is_share = run->sequence_parallel || dt_framework_of(run)->scatters_messages;

@@ -29,6 +29,28 @@ static dt_status finish_tape(dt_tape *tape, dt_graph **graph, dt_node_purpose **
     return dt_builder_finish(&tape->builder, graph, purposes, err);
 }
 
+dt_status dt_stage_weight_elements(const dt_training *run, const dt_network *network,
+                                   dt_stage_contents contents, dt_weight_elements *out,
+                                   dt_error *err)
+{
+    dt_tape tape;
+    *out = (dt_weight_elements){0};
+    const bool has_started = start_tape(&tape, run, network, contents, DT_FOR_JOB);
+    for (uint32_t k = 0; has_started && k < tape.unit_count; k++)
+        DT_EACH_PART(part, &tape.units[k])
+        {
+            for (const dt_weight *it = part->weights; it < part->weights + part->count; it++) {
+                const int64_t elements = dt_type_elements(it->shape);
+                *(part->has_experts ? &out->expert : &out->dense) += elements;
+                out->narrow += it->is_narrow ? elements : 0;
+            }
+        }
+    dt_short_step unused = {0};
+    const dt_status status = finish_tape(&tape, &unused.graph, &unused.purposes, err);
+    dt_short_step_free(&unused);
+    return status;
+}
+
 static void emit_short_step(dt_tape *tape, uint32_t ends[DT_STEP_PART_COUNT])
 {
     dt_builder *b = &tape->builder;

@@ -66,6 +66,34 @@ typedef struct {
 /* The stages whose layers the run does not fix share the rest evenly. Of those, the last stage and
  * then the first get fewer. */
 dt_stage_contents dt_training_stage(const dt_training *run, int64_t stage);
+/* How many stages in a row, from this one on, differ only in their layers' numbers. */
+int64_t dt_training_alike_stages(const dt_training *run, int64_t stage);
+
+/* The weights that one GPU computes with, before data parallelism shards them. */
+typedef struct {
+    int64_t dense, expert; /* the second are those that `ep` divides */
+    int64_t narrow;        /* of either kind: the factors of products in 8 bits */
+} dt_weight_elements;
+
+dt_status dt_stage_weight_elements(const dt_training *run, const dt_network *network,
+                                   dt_stage_contents contents, dt_weight_elements *out,
+                                   dt_error *err);
+
+typedef enum {
+    DT_MESH_TP,
+    DT_MESH_CP,
+    DT_MESH_EP,
+    DT_MESH_SHARD,
+    DT_MESH_REPLICATE,
+    DT_MESH_EXPERT_SHARD,
+    DT_MESH_EXPERT_REPLICATE,
+    DT_MESH_COUNT
+} dt_mesh_dimension;
+
+/* The first rank's group along one dimension. The run's `gpus_per_host` must be set. */
+dt_group dt_training_group(const dt_training *run, const dt_network *network,
+                           dt_mesh_dimension dimension);
+
 /* What one GPU sends to the next stage for a microbatch. */
 int64_t dt_training_message_bytes(const dt_training *run);
 /* The size of the embedding that one GPU holds, with the vocabulary's padding. */

@@ -36,10 +36,7 @@ dt_unit *dt_tape_add_unit(dt_tape *tape, const char *name)
 dt_weight *dt_tape_add_weight(dt_tape *tape, int part, dt_tensor_type shape)
 {
     dt_flat_weights *flat = &tape->unit->parts[part];
-    int64_t elements = 1;
-    for (uint32_t d = 0; d < shape.rank; d++)
-        elements *= shape.sizes[d];
-    flat->elements += elements;
+    flat->elements += dt_type_elements(shape);
     assert(flat->count < DT_MOST_FLAT_WEIGHTS);
     flat->weights[flat->count] =
         (dt_weight){.shape = shape, .node = DT_NONE, .accumulator = DT_NONE, .gradient = DT_NONE};

@@ -1,0 +1,507 @@
+#include "api/layout/unit_bounds.h"
+
+#include "api/predict/whole_step.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { HALF_BYTES = 2, SINGLE_BYTES = 4 };
+
+void dt_bounder_free(dt_bounder *bounder)
+{
+    dt_names_free(&bounder->simulated_keys);
+    dt_names_free(&bounder->weighed_keys);
+    free(bounder->simulated.items);
+    free(bounder->weighed.items);
+}
+
+static bool is_layer(dt_unit_kind kind)
+{
+    return kind < DT_EMBEDDING_UNIT;
+}
+
+static bool is_checkpointed(dt_unit_kind kind)
+{
+    return kind == DT_CHECKPOINTED_DENSE_LAYER || kind == DT_CHECKPOINTED_EXPERT_LAYER;
+}
+
+static dt_stage_contents contents_of(dt_unit_kind kind)
+{
+    return (dt_stage_contents){.dense_layers = kind <= DT_CHECKPOINTED_DENSE_LAYER,
+                               .expert_layers = is_layer(kind) && kind >= DT_EXPERT_LAYER,
+                               .has_embedding = kind == DT_EMBEDDING_UNIT,
+                               .has_head = kind == DT_HEAD_UNIT};
+}
+
+/* How many the model has, whether or not they are checkpointed. */
+static int64_t count_of(const dt_decoder *model, dt_unit_kind kind)
+{
+    const int64_t dense = model->experts ? model->dense_layers : model->layers;
+    return !is_layer(kind) ? 1 : kind >= DT_EXPERT_LAYER ? model->layers - dense : dense;
+}
+
+/* A unit's own work */
+
+/* The most bytes of activations that are live from the usual forward to the unit's last gradient.
+ * After that, the units before it would have freed theirs. */
+static dt_status peak_activations(const dt_simulated_stage *stage, const dt_timeline *timeline,
+                                  dt_arena *scratch, int64_t *out, dt_error *err)
+{
+    const dt_graph *graph = stage->step.graph;
+    int64_t *changes = DT_NEW(scratch, int64_t, graph->node_count + 1);
+    if (!changes)
+        return DT_NO_MEMORY(err);
+    for (uint32_t s = 0; s < graph->storage_count; s++) {
+        const dt_storage *storage = &graph->storages[s];
+        const uint32_t last = timeline->last_use[s];
+        if (stage->step.purposes[storage->owner].memory != DT_MEMORY_ACTIVATIONS || last == DT_NONE)
+            continue;
+        changes[storage->owner] += storage->size_bytes;
+        changes[stage->simulator.own_order[last] + 1] -= storage->size_bytes;
+    }
+    int64_t live_bytes = 0, most_bytes = 0;
+    *out = stage->activation_bytes;
+    for (uint32_t i = 0; i < graph->node_count; i++) {
+        live_bytes += changes[i];
+        if (i > stage->step.ends[DT_USUAL_BACKWARD])
+            most_bytes = dt_max(most_bytes, live_bytes);
+        if (stage->step.purposes[i].is_weight_gradient)
+            *out = dt_max(*out, most_bytes);
+    }
+    return DT_OK;
+}
+
+static dt_status read_unit(dt_simulated_stage *stage, dt_arena *scratch, dt_unit_bound *out,
+                           dt_error *err)
+{
+    dt_timeline timeline;
+    stage->simulator.launches = NULL;
+    DT_TRY(dt_simulate(&stage->simulator, stage->simulator.own_order, scratch, &timeline, err));
+    const dt_stage_times without_host = dt_stage_read_times(stage, &timeline);
+    int64_t peak_bytes = 0;
+    DT_TRY(peak_activations(stage, &timeline, scratch, &peak_bytes, err));
+    *out = (dt_unit_bound){.saved_bytes = (double)stage->activation_bytes,
+                           .transient_bytes = (double)(peak_bytes - stage->activation_bytes)};
+    for (int pass = 0; pass < DT_PASS_COUNT; pass++) {
+        const dt_step_part part = pass == DT_FORWARD_PASS ? DT_USUAL_FORWARD : DT_USUAL_BACKWARD;
+        dt_pass_bound *it = &out->passes[pass];
+        it->gpu_ns = (double)without_host.parts_ns[part];
+        it->host_ns = (double)stage->times.launches_ns[part];
+        for (uint32_t i = stage->step.ends[part - 1]; i < stage->step.ends[part]; i++)
+            if (stage->step.graph->nodes[i].group != DT_NONE)
+                it->collectives_ns += (double)stage->simulator.node_ns[i];
+    }
+    return DT_OK;
+}
+
+/* The usual parts of a hoisted step neither gather nor reduce, so no sharding changes them. */
+static dt_status simulate_unit(dt_bounder *bounder, const dt_training *run, dt_unit_kind kind,
+                               dt_unit_bound *out, dt_error *err)
+{
+    dt_training *alone = &bounder->predictor->run;
+    *alone = *run;
+    alone->pp = alone->virtual_stages = 1;
+    alone->global_batch = 2 * run->microbatch * dt_training_data_ranks(run);
+    alone->recompute_layers = 0;
+    alone->recompute = !is_checkpointed(kind)                           ? DT_RECOMPUTE_NONE
+                       : run->recompute == DT_RECOMPUTE_SELECTIVE_LAYER ? DT_RECOMPUTE_FULL
+                                                                        : run->recompute;
+    const bool routes = contents_of(kind).expert_layers > 0;
+    const int64_t traits[] = {kind,
+                              alone->recompute,
+                              run->tp,
+                              run->cp,
+                              routes ? run->ep : 0,
+                              routes ? run->expert_tp : 0,
+                              is_layer(kind) ? run->cp_exchange : 0,
+                              run->sequence_parallel,
+                              run->async_tp,
+                              run->microbatch,
+                              dt_training_has_flat_buffers(run)};
+    char key[DT_MAX_KEY_BYTES];
+    const size_t length = dt_spell_numbers(traits, DT_COUNT(traits), key);
+    const uint32_t known = dt_names_find(&bounder->simulated_keys, key, length);
+    if (known != DT_NONE) {
+        *out = bounder->simulated.items[known];
+        return DT_OK;
+    }
+    dt_simulated_stage stage = {0};
+    dt_arena scratch = {0};
+    dt_status status = dt_stage_simulate(bounder->predictor, contents_of(kind), true, &stage, err);
+    if (status == DT_OK)
+        status = read_unit(&stage, &scratch, out, err);
+    if (stage.slowdown_millionths)
+        bounder->lost_share = 1 - DT_MILLION / (double)stage.slowdown_millionths;
+    dt_arena_free(&scratch);
+    dt_simulated_stage_free(&stage);
+    if (status == DT_OK && (!DT_APPEND(bounder->simulated, *out) ||
+                            dt_names_add(&bounder->simulated_keys, key, length) == DT_NONE))
+        return DT_NO_MEMORY(err);
+    return status;
+}
+
+/* What data parallelism adds */
+
+/* Gives each kind's weights. Without a pipeline, a tied head has only its norm. */
+static dt_status weigh_units(dt_bounder *bounder, const dt_training *run,
+                             dt_weight_elements out[DT_UNIT_KIND_COUNT], dt_error *err)
+{
+    const int64_t traits[] = {run->tp, run->ep, run->expert_tp};
+    char key[DT_MAX_KEY_BYTES];
+    const size_t length = dt_spell_numbers(traits, DT_COUNT(traits), key);
+    const uint32_t known = dt_names_add(&bounder->weighed_keys, key, length);
+    if (known == DT_NONE)
+        return DT_NO_MEMORY(err);
+    const size_t first = (size_t)known * DT_UNIT_KIND_COUNT;
+    for (dt_unit_kind kind = 0; kind < DT_UNIT_KIND_COUNT; kind++) {
+        if (first + kind == bounder->weighed.count) {
+            dt_weight_elements elements = {0};
+            if (count_of(&run->model, kind))
+                DT_TRY(dt_stage_weight_elements(run, &bounder->predictor->estimator.network,
+                                                contents_of(kind), &elements, err));
+            if (!DT_APPEND(bounder->weighed, elements))
+                return DT_NO_MEMORY(err);
+        }
+        out[kind] = bounder->weighed.items[first + kind];
+    }
+    if (run->model.tied && run->pp == 1)
+        out[DT_HEAD_UNIT].dense -= dt_training_embedding_elements(run);
+    return DT_OK;
+}
+
+static dt_group group_of(const dt_bounder *bounder, const dt_training *run, dt_mesh_dimension over)
+{
+    return dt_training_group(run, &bounder->predictor->estimator.network, over);
+}
+
+/* `bytes` is the whole buffer. A collective that cannot be costed is left for a prediction to
+ * refuse. */
+static double collective_ns(const dt_bounder *bounder, dt_group group, const char *name,
+                            double bytes)
+{
+    if (group.size == 1 || bytes < 1)
+        return 0;
+    dt_collective_call call =
+        dt_collective_named(name, NULL, (int64_t)bytes, group.size, group.hosts);
+    call.domains = group.domains;
+    dt_cost cost;
+    const dt_status status =
+        dt_estimator_cost_alone(&bounder->predictor->estimator, NULL, &call, &cost, NULL);
+    return status == DT_OK ? (double)cost.time_ns : 0;
+}
+
+/* A flat buffer's collective carries any number of units, which may then each take less. */
+static double unit_collective_ns(const dt_bounder *bounder, const dt_training *run, dt_group group,
+                                 const char *name, double bytes)
+{
+    const double own_ns = collective_ns(bounder, group, name, bytes);
+    if (!dt_training_has_flat_buffers(run))
+        return own_ns;
+    const double most = 2 * (double)run->model.layers + 2;
+    return fmin(own_ns, collective_ns(bounder, group, name, most * bytes) / most);
+}
+
+static double gathered_item_bytes(const dt_training *run, dt_unit_kind kind)
+{
+    const bool is_narrow = run->precision == DT_FP8 && dt_framework_of(run)->gathers_fp8;
+    return is_narrow && is_layer(kind) ? 1 : HALF_BYTES;
+}
+
+static double optimizer_states(const dt_training *run)
+{
+    return run->optimizer == DT_ADAM ? 2 : run->optimizer == DT_MOMENTUM;
+}
+
+/* What stays allocated for each element between the microbatches, or after the only forward. */
+static double item_state_bytes(const dt_training *run, dt_unit_kind kind, double shards)
+{
+    const double gradient = run->reduce_precision->item_bytes;
+    const double updated = SINGLE_BYTES * (1 + optimizer_states(run)) / shards;
+    if (dt_training_has_flat_buffers(run))
+        return updated + HALF_BYTES + gradient;
+    const bool repeats = dt_training_microbatches(run) > 1;
+    const bool reduces_each = run->pp == 1 && run->zero >= 2 && shards > 1;
+    const bool stays_gathered = run->pp == 1 ? run->zero < 3 : repeats;
+    return updated + (run->zero == 1 ? SINGLE_BYTES * (1 - 1 / shards) : 0) +
+           (!repeats       ? 0
+            : reduces_each ? SINGLE_BYTES / shards
+                           : gradient) +
+           (stays_gathered ? gathered_item_bytes(run, kind) : 0);
+}
+
+/* Clipping reads a gradient twice and writes it, and the step reads it and rewrites the rest. */
+static double update_ns(const dt_bounder *bounder, const dt_training *run,
+                        dt_weight_elements weights)
+{
+    const double elements =
+        (double)weights.dense / (double)dt_training_shards(run) +
+        (double)weights.expert / (double)group_of(bounder, run, DT_MESH_EXPERT_SHARD).size;
+    return elements * SINGLE_BYTES * (4 + 2 * (1 + optimizer_states(run))) /
+           bounder->predictor->estimator.device.memory_gb_per_s;
+}
+
+static double state_bytes(const dt_bounder *bounder, const dt_training *run, dt_unit_kind kind,
+                          dt_weight_elements weights)
+{
+    const double shards = (double)dt_training_shards(run);
+    double bytes = (double)weights.dense * item_state_bytes(run, kind, shards);
+    if (weights.expert)
+        bytes +=
+            (double)weights.expert *
+            item_state_bytes(run, kind, (double)group_of(bounder, run, DT_MESH_EXPERT_SHARD).size);
+    /* Transformer Engine keeps each 8-bit matrix and its transpose. */
+    return bytes + (dt_training_has_flat_buffers(run) ? 2 * (double)weights.narrow : 0);
+}
+
+static void add_brief_bytes(const dt_training *run, dt_unit_kind kind, dt_weight_elements weights,
+                            dt_unit_bound *unit)
+{
+    if (dt_training_has_flat_buffers(run) || run->pp == 1 || dt_training_microbatches(run) > 1)
+        return;
+    const double elements = (double)(weights.dense + weights.expert);
+    unit->gathered_bytes = elements * gathered_item_bytes(run, kind);
+    unit->gradient_bytes = elements * run->reduce_precision->item_bytes;
+}
+
+/* Without a pipeline, the peak may come as the last layer's gradients are copied into one tensor,
+ * while the layer before it is being gathered. */
+static void add_reduction_bytes(const dt_bounder *bounder, const dt_training *run,
+                                const dt_weight_elements *weights, dt_unit_bounds *out)
+{
+    const dt_unit_kind kind = run->model.experts ? DT_EXPERT_LAYER : DT_DENSE_LAYER;
+    if (run->pp > 1 || run->zero < 3 || dt_training_shards(run) == 1)
+        return;
+    const bool shards_experts = group_of(bounder, run, DT_MESH_EXPERT_SHARD).size > 1;
+    const double elements =
+        (double)dt_max(weights[kind].dense, shards_experts ? weights[kind].expert : 0);
+    const double item_bytes = HALF_BYTES + run->reduce_precision->item_bytes +
+                              (count_of(&run->model, kind) > 1) * gathered_item_bytes(run, kind);
+    dt_unit_bound *head = &out->units[DT_HEAD_UNIT];
+    const double freed_bytes =
+        head->saved_bytes + fmax(out->units[kind].saved_bytes, out->units[kind + 1].saved_bytes);
+    head->transient_bytes = fmax(head->transient_bytes, elements * item_bytes - freed_bytes);
+}
+
+static bool gathers_each_microbatch(const dt_training *run)
+{
+    return !dt_training_has_flat_buffers(run) && run->pp == 1;
+}
+
+/* Adds the collectives and the copies of a unit's dense weights, or of its experts. */
+static void add_data_parallelism(const dt_bounder *bounder, const dt_training *run,
+                                 dt_unit_kind kind, dt_mesh_dimension over, double elements,
+                                 dt_unit_bound *unit)
+{
+    const dt_group shards = group_of(bounder, run, over);
+    const dt_group replicas = group_of(bounder, run, over + 1);
+    const size_t stream = over - DT_MESH_SHARD;
+    const bool is_flat = dt_training_has_flat_buffers(run);
+    const bool gathers = shards.size > 1 && (is_flat || run->zero >= 2);
+    const double gathered_bytes = elements * gathered_item_bytes(run, kind);
+    const double reduced_bytes = elements * run->reduce_precision->item_bytes;
+    dt_pass_bound *forward = &unit->passes[DT_FORWARD_PASS];
+    dt_pass_bound *backward = &unit->passes[DT_BACKWARD_PASS];
+    forward->data_ns[stream] =
+        gathers ? unit_collective_ns(bounder, run, shards, "all_gather", gathered_bytes) : 0;
+    backward->data_ns[stream] = unit_collective_ns(
+        bounder, run, shards, gathers ? "reduce_scatter" : "all_reduce", reduced_bytes);
+    backward->data_ns[stream + 1] = unit_collective_ns(bounder, run, replicas, "all_reduce",
+                                                       reduced_bytes / (double)shards.size);
+    /* Megatron waits for a scatter before it sums over the replicas. The embedding's collectives
+     * come before and after all compute. */
+    const bool is_end = kind == DT_EMBEDDING_UNIT;
+    const bool waits_for_all = is_end || (is_flat && !run->overlap_grad_reduce);
+    forward->exposed_ns += is_end * forward->data_ns[stream];
+    backward->exposed_ns +=
+        (waits_for_all || (is_flat && replicas.size > 1)) * backward->data_ns[stream] +
+        waits_for_all * backward->data_ns[stream + 1];
+    if (!gathers_each_microbatch(run))
+        return;
+    const double cast_bytes =
+        (elements * SINGLE_BYTES + gathered_bytes) / (gathers ? (double)shards.size : 1);
+    const double copied_bytes =
+        gathers && dt_framework_of(run)->copies_out ? 2 * gathered_bytes : 0;
+    const double copies_ns =
+        (cast_bytes + copied_bytes) / bounder->predictor->estimator.device.memory_gb_per_s;
+    forward->gpu_ns += copies_ns;
+    if (run->zero == 3 && is_layer(kind)) {
+        backward->gpu_ns += copies_ns;
+        backward->data_ns[stream] += forward->data_ns[stream];
+    }
+    /* An unsharded part is reduced only once, even if the other is in each microbatch. */
+    if (!gathers && run->zero >= 2 && dt_training_shards(run) > 1)
+        backward->data_ns[stream] = backward->data_ns[stream + 1] = 0;
+}
+
+static void set_timings(const dt_training *run, dt_data_timing timings[DT_PASS_COUNT])
+{
+    const bool is_flat = dt_training_has_flat_buffers(run);
+    const bool repeats =
+        gathers_each_microbatch(run) && run->zero >= 2 && dt_training_shards(run) > 1;
+    const bool overlaps[] = {!is_flat || run->overlap_param_gather,
+                             is_flat ? run->overlap_grad_reduce : run->pp == 1};
+    for (int pass = 0; pass < DT_PASS_COUNT; pass++)
+        timings[pass] = repeats          ? DT_EACH_MICROBATCH
+                        : overlaps[pass] ? DT_ONCE_BESIDE
+                                         : DT_ONCE_EXPOSED;
+}
+
+dt_status dt_unit_bounds_make(dt_bounder *bounder, const dt_training *run, bool has_sharding,
+                              dt_unit_bounds *out, dt_error *err)
+{
+    *out = (dt_unit_bounds){0};
+    dt_weight_elements weights[DT_UNIT_KIND_COUNT];
+    DT_TRY(weigh_units(bounder, run, weights, err));
+    const bool has_both =
+        run->recompute == DT_RECOMPUTE_FULL || run->recompute == DT_RECOMPUTE_SELECTIVE_LAYER;
+    for (dt_unit_kind kind = 0; kind < DT_UNIT_KIND_COUNT; kind++) {
+        dt_unit_bound *unit = &out->units[kind];
+        if (!count_of(&run->model, kind) ||
+            (is_layer(kind) && !has_both &&
+             is_checkpointed(kind) == (run->recompute == DT_RECOMPUTE_NONE)))
+            continue;
+        DT_TRY(simulate_unit(bounder, run, kind, unit, err));
+        unit->state_bytes = state_bytes(bounder, run, kind, weights[kind]);
+        unit->update_ns = update_ns(bounder, run, weights[kind]);
+        add_brief_bytes(run, kind, weights[kind], unit);
+        if (has_sharding)
+            add_data_parallelism(bounder, run, kind, DT_MESH_SHARD, (double)weights[kind].dense,
+                                 unit);
+        if (has_sharding && weights[kind].expert)
+            add_data_parallelism(bounder, run, kind, DT_MESH_EXPERT_SHARD,
+                                 (double)weights[kind].expert, unit);
+    }
+    if (has_sharding)
+        add_reduction_bytes(bounder, run, weights, out);
+    /* Both would count the copy of a matrix's gradient that they share. */
+    if (run->model.tied && run->pp == 1)
+        out->units[DT_EMBEDDING_UNIT].passes[DT_BACKWARD_PASS].gpu_ns =
+            out->units[DT_EMBEDDING_UNIT].passes[DT_BACKWARD_PASS].host_ns = 0;
+    set_timings(run, out->timings);
+    out->lost_share = bounder->lost_share;
+    bounder->predictor->run = *run;
+    int64_t message_ns = 0;
+    DT_TRY(dt_message_ns(bounder->predictor, &message_ns, err));
+    out->message_ns = (double)message_ns;
+    return DT_OK;
+}
+
+/* A whole shape */
+
+double dt_shared_step_ns(const dt_training *run, double gpu_ns, double host_ns)
+{
+    /* One microbatch may be launched while its rank waits for a gather or a reduction. */
+    const double microbatches = (double)dt_training_microbatches(run), ranks = (double)run->pp;
+    return fmax(gpu_ns * fmax(microbatches, ranks), host_ns * (microbatches - 1)) / ranks;
+}
+
+/* A layer has four products, each with two in the backward, two norms and attention, each with a
+ * backward, and two sums. */
+enum { LEAST_LAYER_KERNELS = 20 };
+
+/* Of one block's column and row products, whose input and output have so many bytes. */
+static double tp_waits_ns(const dt_bounder *bounder, const dt_training *run, double bytes,
+                          bool has_wide_input, bool overlaps_backward)
+{
+    const dt_group tp = group_of(bounder, run, DT_MESH_TP);
+    const double sum_ns =
+        collective_ns(bounder, tp, run->sequence_parallel ? "reduce_scatter" : "all_reduce", bytes);
+    const double gather_ns =
+        run->sequence_parallel ? collective_ns(bounder, tp, "all_gather", bytes) : 0;
+    return sum_ns + gather_ns + has_wide_input * (gather_ns + !overlaps_backward * sum_ns);
+}
+
+static double routing_waits_ns(const dt_bounder *bounder, const dt_training *run, double bytes)
+{
+    const double copies_bytes = bytes * (double)run->model.top_k;
+    const double own_bytes = copies_bytes / (run->sequence_parallel ? (double)run->tp : 1);
+    return 4 * collective_ns(bounder, group_of(bounder, run, DT_MESH_EP), "all_to_all", own_bytes) +
+           (run->expert_tp > 1 ? tp_waits_ns(bounder, run, copies_bytes, true, false) : 0);
+}
+
+/* Of one microbatch in all layers: the collectives that compute surely waits for. */
+static double waits_ns(const dt_bounder *bounder, const dt_training *run, double tokens)
+{
+    const dt_decoder *model = &run->model;
+    const double bytes = HALF_BYTES * tokens * (double)model->hidden;
+    const bool overlaps = dt_framework_of(run)->overlaps_tp_backward;
+    const int64_t routed = count_of(model, DT_EXPERT_LAYER);
+    const int64_t mlps = model->layers - (model->shared_expert_ffn ? 0 : routed);
+    double sum_ns = routed ? (double)routed * routing_waits_ns(bounder, run, bytes) : 0;
+    if (!run->async_tp)
+        sum_ns += (double)mlps * tp_waits_ns(bounder, run, bytes, true, overlaps) +
+                  (double)model->layers *
+                      tp_waits_ns(bounder, run, bytes, !model->kv_lora_rank, overlaps);
+    if (run->cp_exchange == DT_CP_RING)
+        return sum_ns;
+    const dt_group cp = group_of(bounder, run, DT_MESH_CP);
+    const int64_t value_dim = model->kv_lora_rank ? model->v_head_dim : model->head_dim;
+    const int64_t heads[] = {model->heads / run->tp, dt_training_key_heads(run)};
+    for (int k = 0; k < 4; k++) /* queries, keys, the result and values, and their gradients */
+        sum_ns += 2 * (double)model->layers *
+                  collective_ns(bounder, cp, "all_to_all",
+                                HALF_BYTES * tokens *
+                                    (double)(heads[k % 2] * (k < 2 ? model->head_dim : value_dim)));
+    return sum_ns;
+}
+
+/* How often a layer's forward and backward pass keys and values, or their gradients, on. */
+static int64_t ring_turns(const dt_training *run)
+{
+    const bool has_ring = run->cp_exchange == DT_CP_RING && run->attention != DT_ATTENTION_UNFUSED;
+    return has_ring ? 3 * (run->cp - 1) : 0;
+}
+
+static double ring_ns(const dt_bounder *bounder, const dt_training *run, double tokens)
+{
+    const dt_decoder *model = &run->model;
+    const int64_t features =
+        model->head_dim + (model->kv_lora_rank ? model->v_head_dim : model->head_dim);
+    const double bytes = HALF_BYTES * tokens * (double)(dt_training_key_heads(run) * features);
+    return (double)(ring_turns(run) * model->layers) *
+           collective_ns(bounder, group_of(bounder, run, DT_MESH_CP), "send_recv", bytes);
+}
+
+/* Measured products may beat the built-in efficiency. */
+static double least_step_ns(const dt_bounder *bounder, const dt_training *run, double tokens)
+{
+    const dt_estimator *estimator = &bounder->predictor->estimator;
+    const dt_device *device = &estimator->device;
+    const double peak_per_ns =
+        1000 * fmax(device->tflops_16bit, run->precision == DT_FP8 ? device->tflops_8bit : 0);
+    const double efficiency =
+        estimator->evidence ? 1 : device->sustained_efficiency * device->matmul_efficiency;
+    dt_training short_run = *run;
+    short_run.seq_len = 1;
+    const double share = tokens / (double)(run->global_batch * run->tp);
+    const double product_flops = share * dt_training_model_flops(&short_run);
+    const double attention_flops =
+        share * dt_training_model_flops(run) / (double)run->seq_len - product_flops;
+    const double gpu_ns = product_flops / peak_per_ns / efficiency +
+                          waits_ns(bounder, run, tokens) +
+                          fmax(attention_flops / peak_per_ns, ring_ns(bounder, run, tokens));
+    const dt_host_costs *host = &bounder->predictor->host;
+    const double layer_us = LEAST_LAYER_KERNELS * host->kernel_us +
+                            (double)ring_turns(run) * (host->collective_us + host->kernel_us);
+    return dt_shared_step_ns(run, gpu_ns, 1000 * layer_us * (double)run->model.layers);
+}
+
+dt_status dt_shape_bound(dt_bounder *bounder, const dt_training *run, double *step_ns,
+                         double *allocated_bytes, dt_error *err)
+{
+    dt_weight_elements weights[DT_UNIT_KIND_COUNT];
+    DT_TRY(weigh_units(bounder, run, weights, err));
+    const double tokens = (double)run->microbatch * (double)run->seq_len / (double)run->cp;
+    const double hidden_bytes = HALF_BYTES * tokens * (double)run->model.hidden /
+                                (run->sequence_parallel ? (double)run->tp : 1);
+    /* Even a checkpoint saves its input, and the head has its logits. */
+    double bytes = hidden_bytes * (double)run->model.layers;
+    for (dt_unit_kind kind = 0; kind < DT_UNIT_KIND_COUNT; kind++)
+        if (!is_checkpointed(kind))
+            bytes += (double)count_of(&run->model, kind) *
+                     state_bytes(bounder, run, kind, weights[kind]);
+    const double logits_bytes = HALF_BYTES * tokens * (double)run->model.vocab / (double)run->tp;
+    *allocated_bytes = fmax((bytes + logits_bytes) / (double)run->pp, logits_bytes);
+    *step_ns = least_step_ns(bounder, run, tokens);
+    return DT_OK;
+}
