@@ -64,7 +64,7 @@ dt_status dt_layout_searcher_open(const dt_training *run, const dt_options *opti
 void dt_layout_searcher_close(dt_layout_searcher *searcher)
 {
     dt_bounder_free(&searcher->bounder);
-    dt_stage_cache_free(&searcher->cache);
+    dt_known_stages_free(&searcher->cache);
     dt_predictor_close(&searcher->predictor);
 }
 

@@ -10,7 +10,7 @@
 /* What the searches for one model on one cluster share. It must not move. */
 typedef struct {
     dt_predictor predictor;
-    dt_stage_cache cache;
+    dt_known_stages cache;
     dt_bounder bounder;
     dt_corrector *corrector;
     dt_least_correction least;

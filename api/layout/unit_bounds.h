@@ -8,7 +8,7 @@
 #ifndef DT_API_LAYOUT_UNIT_BOUNDS_H
 #define DT_API_LAYOUT_UNIT_BOUNDS_H
 
-#include "api/predict/stage.h"
+#include "api/predict/known_stages.h"
 
 typedef enum {
     DT_DENSE_LAYER,

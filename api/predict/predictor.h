@@ -19,8 +19,8 @@ typedef struct {
     dt_estimator estimator;
     dt_host_costs host;
     dt_load_constants load;
-    struct dt_stage_cache *cache; /* NULL unless a search sets it; then there are no notes */
-    int64_t work;                 /* all that it has simulated, as in dt_prediction */
+    struct dt_known_stages *cache; /* NULL unless a search sets it; then there are no notes */
+    int64_t work;                  /* all that it has simulated, as in dt_prediction */
 } dt_predictor;
 
 /* Borrows the run's texts and the database. Close it whatever the status. */

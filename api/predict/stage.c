@@ -3,7 +3,6 @@
 #include "scheduler/sim/allocator.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 /* Whether the step has several microbatches, so that its usual parts are not empty. */
 static bool repeats(const dt_short_step *step)
@@ -149,77 +148,4 @@ void dt_simulated_stage_free(dt_simulated_stage *stage)
     dt_simulator_free(&stage->simulator);
     dt_costs_free(stage->costs);
     dt_short_step_free(&stage->step);
-}
-
-/* A stage's graph does not depend on the pipeline's schedule or on the other stages. */
-static size_t spell_stage(const dt_training *run, dt_stage_contents contents, char *key)
-{
-    const int64_t layers = contents.dense_layers + contents.expert_layers;
-    const int64_t traits[] = {
-        contents.dense_layers,
-        contents.expert_layers,
-        contents.has_embedding,
-        contents.has_head,
-        run->recompute == DT_RECOMPUTE_SELECTIVE_LAYER ? contents.first_layer % 2 : 0,
-        layers ? run->recompute : DT_RECOMPUTE_NONE,
-        run->recompute_layers < layers ? run->recompute_layers : 0,
-        run->dp_shard,
-        run->dp_replicate,
-        run->tp,
-        run->cp,
-        run->pp > 1,
-        run->ep,
-        run->expert_tp,
-        run->zero,
-        run->sequence_parallel,
-        run->async_tp,
-        run->overlap_grad_reduce,
-        run->overlap_param_gather,
-        run->cp_exchange,
-        run->microbatch,
-        dt_training_microbatches(run) > 1,
-        dt_training_blocks_on_messages(run),
-    };
-    return dt_spell_numbers(traits, DT_COUNT(traits), key);
-}
-
-size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES])
-{
-    /* Six bits go in each byte, and the other two tell whether more follow. */
-    size_t length = 0;
-    for (size_t k = 0; k < count; k++) {
-        uint64_t number = (uint64_t)numbers[k];
-        for (; number >= 64; number >>= 6)
-            key[length++] = (char)(128 | (number & 63));
-        key[length++] = (char)(64 | number);
-    }
-    return length;
-}
-
-dt_status dt_stage_cache_get(dt_stage_cache *cache, dt_predictor *predictor,
-                             dt_stage_contents contents, dt_simulated_stage *out, dt_error *err)
-{
-    char key[DT_MAX_KEY_BYTES];
-    const size_t length = spell_stage(&predictor->run, contents, key);
-    uint32_t known = dt_names_find(&cache->keys, key, length);
-    if (known == DT_NONE) {
-        dt_simulated_stage stage = {0};
-        const dt_status status = dt_stage_simulate(predictor, contents, false, &stage, err);
-        dt_simulated_stage_free(&stage);
-        DT_TRY(status);
-        stage.costs = NULL;
-        stage.simulator = (dt_simulator){0};
-        if (!DT_APPEND(cache->stages, stage) ||
-            (known = dt_names_add(&cache->keys, key, length)) == DT_NONE)
-            return DT_NO_MEMORY(err);
-    }
-    *out = cache->stages.items[known];
-    out->contents = contents;
-    return DT_OK;
-}
-
-void dt_stage_cache_free(dt_stage_cache *cache)
-{
-    dt_names_free(&cache->keys);
-    free(cache->stages.items);
 }

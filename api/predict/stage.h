@@ -41,20 +41,4 @@ dt_status dt_stage_simulate(dt_predictor *predictor, dt_stage_contents contents,
 dt_stage_times dt_stage_read_times(const dt_simulated_stage *stage, const dt_timeline *timeline);
 void dt_simulated_stage_free(dt_simulated_stage *stage);
 
-/* Spares a search over runs from simulating a stage twice. The runs may differ only in their
- * layouts, their batches and what they recompute. Starts zeroed. */
-typedef struct dt_stage_cache {
-    dt_names keys;
-    DT_VECTOR(dt_simulated_stage) stages;
-} dt_stage_cache;
-
-/* dt_stage_simulate() in the framework's order. The result has only figures, and no graph. */
-dt_status dt_stage_cache_get(dt_stage_cache *cache, dt_predictor *predictor,
-                             dt_stage_contents contents, dt_simulated_stage *out, dt_error *err);
-void dt_stage_cache_free(dt_stage_cache *cache);
-
-/* Spells up to two dozen numbers as a key for dt_names, and returns its length. */
-enum { DT_MAX_KEY_BYTES = 512 };
-size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES]);
-
 #endif

@@ -1,5 +1,6 @@
 #include "api/predict/whole_step.h"
 
+#include "api/predict/known_stages.h"
 #include "scheduler/pipeline/simulate.h"
 
 #include <math.h>
@@ -31,7 +32,7 @@ static dt_status simulate_stages(dt_predictor *predictor, bool is_hoisted, dt_st
         if (k == it->distinct_count) {
             dt_simulated_stage *stage = &it->distinct[it->distinct_count++];
             DT_TRY(predictor->cache && !is_hoisted
-                       ? dt_stage_cache_get(predictor->cache, predictor, contents, stage, err)
+                       ? dt_known_stages_get(predictor->cache, predictor, contents, stage, err)
                        : dt_stage_simulate(predictor, contents, is_hoisted, stage, err));
         }
         it->stages[s] = &it->distinct[k];

@@ -24,7 +24,7 @@ static const cli_flag_row own_flags[OWN_COUNT] = {
     [OWN_SLOWDOWN] = RUN_SLOWDOWN_FLAG,
 };
 
-/* The choices that every listed layout would otherwise repeat are left to the best's own line. */
+/* The table has the main choices, and the best's flags have them all. */
 static const struct {
     dt_choice choice;
     const char *heading;
@@ -126,8 +126,14 @@ static void print_settings(const dt_layouts *it, const dt_listed_layout *best)
     dt_finished_run chosen = {.run = best->run};
     for (dt_choice choice = 0; choice < DT_CHOICE_COUNT; choice++)
         chosen.origins[space->fields[choice] - dt_run_fields] = DT_IMPLIED;
+    const dt_run_field *gpus = dt_run_field_find("gpus"),
+                       *batch = dt_run_field_find("global_batch");
+    if (best == it->on_fewest_gpus)
+        chosen.origins[gpus - dt_run_fields] = DT_IMPLIED;
+    if (it->described.origins[batch - dt_run_fields] == DT_ASSUMED)
+        chosen.origins[batch - dt_run_fields] = DT_IMPLIED;
     printf("\n");
-    print_run_flags("#1 as flags of 'predict':", &chosen);
+    print_run_flags("#1 as further flags of 'predict':", &chosen);
     if (!space->has_trainer)
         return;
     printf("\n#1 as settings of %s:\n\n", dt_trainer_names[space->trainer]);
@@ -149,8 +155,8 @@ static void print_layouts(const void *result, const cli_arguments *arguments)
     print_text(estimator->device.id.name, 0);
     printf(" and the network ");
     print_text(estimator->network.id.name, 0);
-    printf(", with %" PRId64 " sequences of %" PRId64 " tokens in a step.\n", run->global_batch,
-           run->seq_len);
+    printf(", with %" PRId64 " sequence%s of %" PRId64 " tokens in a step.\n", run->global_batch,
+           run->global_batch == 1 ? "" : "s", run->seq_len);
     print_run_fields(&it->described, "Assumed", -1);
     if (it->count) {
         printf("\nThe fastest layouts that fit, as predicted:\n");

@@ -10,7 +10,7 @@ from ._explain import Explanation, explain
 from ._graph import Graph
 from ._pipeline import PipelinePlan, pipeline
 from ._plan import Plan, check, schedule
-from ._predict import Prediction, predict
+from ._predict import Layouts, Prediction, layout, predict
 from ._step import StepPlan, multiplex, plan, split
 
 __version__ = "0.1.0"
@@ -25,6 +25,7 @@ __all__ = [
     "Graph",
     "InfeasibleError",
     "InputError",
+    "Layouts",
     "OutOfMemoryError",
     "PipelinePlan",
     "Plan",
@@ -35,6 +36,7 @@ __all__ = [
     "devices",
     "estimate",
     "explain",
+    "layout",
     "multiplex",
     "pipeline",
     "plan",

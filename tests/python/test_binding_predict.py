@@ -93,3 +93,12 @@ def test_db_false_leaves_the_default_database_unread(monkeypatch):
 def test_bad_input_raises(flags, words):
     with pytest.raises(dovetail.InputError, match=words):
         dovetail.predict(**SMALL, **flags)
+
+
+def test_layouts_equal_the_commands():
+    flags = ["--gpus=4", "--tp=1,2", "--cp=1", "--top=2", "--memory-limit=1GiB", "--json"]
+    sizes = [f"--{name}={size}" for name, size in SMALL.items()]
+    wanted = json.loads(subprocess.check_output([_locate.command_path(), "layout", *sizes, *flags]))
+    it = dovetail.layout(**SMALL, gpus=4, tp=[1, 2], cp=1, top=2, memory_limit="1GiB")
+    assert it.report == wanted
+    assert (len(it.layouts), it.fewest_gpus) == (2, None)

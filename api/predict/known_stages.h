@@ -1,0 +1,23 @@
+/* Spares a search over runs from simulating a stage twice. The runs may differ only in their
+ * layouts, their batches and what they recompute. */
+#ifndef DT_API_PREDICT_KNOWN_STAGES_H
+#define DT_API_PREDICT_KNOWN_STAGES_H
+
+#include "api/predict/stage.h"
+
+/* Starts zeroed. */
+typedef struct dt_known_stages {
+    dt_names keys;
+    DT_VECTOR(dt_simulated_stage) stages;
+} dt_known_stages;
+
+/* dt_stage_simulate() in the framework's order. The result has only figures, and no graph. */
+dt_status dt_known_stages_get(dt_known_stages *cache, dt_predictor *predictor,
+                              dt_stage_contents contents, dt_simulated_stage *out, dt_error *err);
+void dt_known_stages_free(dt_known_stages *cache);
+
+/* Spells up to two dozen numbers as a key for dt_names, and returns its length. */
+enum { DT_MAX_KEY_BYTES = 512 };
+size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES]);
+
+#endif
