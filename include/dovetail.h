@@ -200,6 +200,12 @@ DT_API dt_status dt_choose_layout(const char *const *fields, size_t count,
  * texts are JSON (docs/internals/prediction.md). The only option is "memory-limit". */
 DT_API dt_status dt_tune_fsdp(const char *measurements, const dt_options *options, char **json,
                               dt_error *err);
+/* The choice behind dovetail.torch.enable(recompute=True): which of the forward's nodes the
+ * backward should make again, to meet "memory-limit". It also reads the options of dt_estimate(),
+ * and "effort". `rules` is JSON or NULL, and the result is JSON (docs/internals/rewrites.md). */
+DT_API dt_status dt_choose_recomputation(const dt_graph *forward, const dt_graph *backward,
+                                         const char *rules, const dt_options *options, char **json,
+                                         dt_error *err);
 /* The plan behind dovetail.torch.train_step(): what dt_plan_step() gives, and under "program" how
  * to run it. `measurements` is JSON, or NULL (docs/internals/training.md). */
 DT_API dt_status dt_plan_training(const char *job_path, const char *measurements,

@@ -210,5 +210,6 @@ void dt_planned_step_write(const void *result, dt_writer *writer)
         if (dt_step_search_offers(&step->search, baseline))
             write_baseline(&step->search.baselines[baseline], baseline, writer);
     dt_write_array_end(writer);
+    dt_recomputed_job_write(&job->recomputed, writer);
     dt_notes_write(&job->notes, writer);
 }

@@ -169,6 +169,8 @@ static void add_notes(dt_planned_step *job)
             &job->notes,
             "The plan's file is compact: it has each stage's nodes once, and no \"order\". "
             "--form unrolled lists every node of every microbatch.");
+    if (job->may_recompute && !job->recomputed.stages)
+        dt_notes_add(&job->notes, "Nothing is recomputed, since that gave no shorter step.");
     if (job->stages.has_fences)
         dt_notes_add(&job->notes,
                      "A stage has a node with hidden effects, so nothing is multiplexed.");
@@ -203,6 +205,8 @@ static dt_status search(dt_planned_step *job, const dt_coster *coster, uint32_t 
     dt_step_calibration calibration = {0};
     dt_status status =
         job->measurements ? dt_step_calibrate(job->measurements, it, &calibration, err) : DT_OK;
+    if (status == DT_OK && job->may_recompute)
+        status = dt_recompute_job(it, &job->stages, &job->options, &job->recomputed, err);
     if (status == DT_OK)
         status = dt_step_plan(&job->step, err);
     it->coster = it->template_costers = it->layout_coster = NULL;
@@ -259,6 +263,7 @@ dt_status dt_planned_step_make(const char *path, const dt_options *options, dt_p
                                dt_error *err)
 {
     job->options = *options;
+    job->may_recompute = dt_option_is_on(options, "recompute");
     job->files = (dt_files){.paths = {[PLAN_FILE] = dt_options_text(options, "output"),
                                       [TRACE_FILE] = dt_options_text(options, "trace")},
                             .write = write_file,
@@ -267,6 +272,8 @@ dt_status dt_planned_step_make(const char *path, const dt_options *options, dt_p
     dt_status status = plan(path, dt_options_text(options, "microbatches"), job, err);
     if (status == DT_OK)
         return dt_files_check_stages(&job->files, &job->stages, &job->options, err);
+    if (status == DT_ERR_INFEASIBLE && !job->may_recompute && !job->is_for_training)
+        dt_error_append(err, "; --recompute may fit it");
     dt_error_prefix(err, "%s", path);
     return status;
 }
@@ -274,6 +281,7 @@ dt_status dt_planned_step_make(const char *path, const dt_options *options, dt_p
 void dt_planned_step_free(dt_planned_step *job)
 {
     dt_step_free(&job->step);
+    dt_recomputed_job_free(&job->recomputed, &job->stages);
     dt_stages_free(&job->stages);
 }
 
@@ -294,11 +302,27 @@ dt_status dt_score_step(const char *path, const dt_options *options, int64_t mic
 
 dt_status dt_planned_step_check_options(const dt_options *options, dt_error *err)
 {
-    static const char *const known[] = {
-        "costs",        "device",    "network", "db",    "require-measured",
-        "align",        "kernels",   "fusion",  "links", "overlap-slowdown",
-        "memory-limit", "effort",    "output",  "trace", "compare",
-        "microbatches", "sustained", "cuts",    "form",  NULL};
+    static const char *const known[] = {"costs",
+                                        "device",
+                                        "network",
+                                        "db",
+                                        "require-measured",
+                                        "align",
+                                        "kernels",
+                                        "fusion",
+                                        "links",
+                                        "overlap-slowdown",
+                                        "memory-limit",
+                                        "effort",
+                                        "output",
+                                        "trace",
+                                        "compare",
+                                        "microbatches",
+                                        "sustained",
+                                        "cuts",
+                                        "form",
+                                        "recompute",
+                                        NULL};
     return dt_options_check_known(options, known, err);
 }
 

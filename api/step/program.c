@@ -166,6 +166,9 @@ static dt_status plan(const char *job_path, const dt_options *options, training 
                       dt_error *err)
 {
     DT_TRY(dt_planned_step_check_options(options, err));
+    if (dt_option_is_on(options, "recompute"))
+        return DT_BAD_INPUT(err, "train_step() cannot choose what to recompute; checkpoint the "
+                                 "model's layers instead");
     DT_TRY(dt_planned_step_make(job_path, options, &it->job, err));
     const dt_stages *stages = &it->job.stages;
     it->origins = DT_NEW(&it->arena, traced_node *, stages->count);
@@ -180,7 +183,7 @@ static dt_status plan(const char *job_path, const dt_options *options, training 
 dt_status dt_plan_training(const char *job_path, const char *measurements,
                            const dt_options *options, char **json, dt_error *err)
 {
-    training it = {.job.measurements = measurements};
+    training it = {.job = {.measurements = measurements, .is_for_training = true}};
     dt_status status = plan(job_path, dt_options_or_defaults(options), &it, json, err);
     dt_arena_free(&it.arena);
     dt_planned_step_free(&it.job);

@@ -6,14 +6,18 @@
 #define DT_API_STEP_STEP_H
 
 #include "api/api.h"
+#include "api/recompute/stages.h"
 #include "estimator/hardware/hardware.h"
 #include "scheduler/step/step.h"
 
 /* Starts zeroed, and must not move. */
 typedef struct {
     const char *measurements; /* an input: the JSON of calibration.h, or NULL */
+    bool is_for_training;     /* likewise: train_step() runs the plan, on the traced nodes */
     dt_options options;       /* the caller's, with the job's hardware where they name none */
     dt_stages stages;
+    bool may_recompute;
+    dt_recomputed_job recomputed; /* if it has stages, `stages` has their graphs */
     dt_step step;
     dt_device device; /* blank if it has no data sheet */
     bool has_device;

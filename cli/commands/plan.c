@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { OWN_COMPARE, OWN_MICROBATCHES, OWN_CUTS, OWN_FORM, OWN_COUNT };
+enum { OWN_COMPARE, OWN_MICROBATCHES, OWN_CUTS, OWN_FORM, OWN_RECOMPUTE, OWN_COUNT };
 
 static const cli_flag_row own_flags[OWN_COUNT] = {
     [OWN_COMPARE] = {"compare", NULL, "show the baselines, and what each technique adds", 0,
@@ -16,6 +16,8 @@ static const cli_flag_row own_flags[OWN_COUNT] = {
                   "of the plan: unrolled lists every node, compact has one\n"
                   "microbatch; auto (default) is compact for a long step",
                   0, FLAG_IS_OPTION},
+    [OWN_RECOMPUTE] = {"recompute", NULL, "choose what to recompute, where memory is short", 0,
+                       FLAG_IS_OPTION},
 };
 
 static void print_ranks(const dt_planned_step *job)
@@ -34,6 +36,26 @@ static void print_ranks(const dt_planned_step *job)
             printf(" %8" PRId64 " %8" PRIu32, job->step.pieces[r].calls,
                    job->step.pieces[r].distinct);
         printf("\n");
+    }
+}
+
+static void print_recomputed(const dt_recomputed_job *job)
+{
+    if (job->plain_step_ns < 0)
+        printf("\nNothing fits without recomputation.");
+    else
+        printf("\nWithout recomputation the step takes %s.",
+               dt_label_time(job->plain_step_ns).text);
+    printf(" For each microbatch, the backward repeats:\n%5s %8s %8s %11s %11s %13s\n", "stage",
+           "products", "gathers", "saved", "instead of", "more compute");
+    for (uint32_t s = 0; s < job->stage_count; s++) {
+        const dt_recomputed_stage *it = &job->stages[s];
+        if (it->graphs.stage.forward)
+            printf("%5" PRIu32 " %8" PRIu32 " %8" PRIu32 " %11s %11s %12.1f%%\n", s,
+                   it->after.products, it->after.gathers,
+                   dt_label_bytes(it->after.saved_bytes).text,
+                   dt_label_bytes(it->before.saved_bytes).text,
+                   100 * (speed_up(it->after.compute_ns, it->before.compute_ns) - 1));
     }
 }
 
@@ -99,6 +121,8 @@ static void print_step(const void *result, const cli_arguments *arguments)
                    dt_label_time(mean.ns[k]).text,
                    100 * (double)mean.ns[k] / (double)dt_max(step_ns, 1));
     print_ranks(job);
+    if (job->recomputed.stages)
+        print_recomputed(&job->recomputed);
     if (arguments->own[OWN_COMPARE])
         print_comparison(&step->search, &best);
     print_notes(&job->notes);

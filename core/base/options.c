@@ -294,6 +294,7 @@ static const struct {
     {"parameters", NULL},
     {"data", NULL},
     {"compare", check_switch},
+    {"recompute", check_switch},
     {"no-gather", check_switch},
     {"no-weight", check_switch},
     {"no-reduce", check_switch},

@@ -128,6 +128,28 @@ bool dt_nodes_look_alike(const dt_node *a, const dt_node *b)
     return a->output_count == b->output_count;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): no deeper than the reader allows */
+static bool same_json(const dt_json *a, const dt_json *b)
+{
+    if (!a || !b)
+        return a == b;
+    if (a->type != b->type || (a->key && b->key && strcmp(a->key, b->key) != 0))
+        return false;
+    if (a->type == DT_JSON_NUMBER || a->type == DT_JSON_STRING)
+        return a->count == b->count && memcmp(a->text, b->text, a->count) == 0;
+    if (a->type != DT_JSON_ARRAY && a->type != DT_JSON_OBJECT)
+        return true;
+    for (uint32_t k = 0; a->count == b->count && k < a->count; k++)
+        if (!same_json(&a->items[k], &b->items[k]))
+            return false;
+    return a->count == b->count;
+}
+
+bool dt_nodes_share_attrs(const dt_node *a, const dt_node *b)
+{
+    return same_json(a->attrs, b->attrs);
+}
+
 bool dt_tensor_is_packed(const dt_tensor *tensor)
 {
     int64_t elements = dt_tensor_elements(tensor);

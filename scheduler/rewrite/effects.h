@@ -30,6 +30,8 @@ bool dt_node_may_be_gradient(const dt_graph *graph, uint32_t node);
 
 /* Whether two nodes' results have the same types, shapes and strides. */
 bool dt_nodes_look_alike(const dt_node *a, const dt_node *b);
+/* Whether they have the same "attrs", in the same order. */
+bool dt_nodes_share_attrs(const dt_node *a, const dt_node *b);
 
 /* Whether its strides are those of a contiguous tensor with the dimensions in some order. */
 bool dt_tensor_is_packed(const dt_tensor *tensor);

@@ -92,23 +92,6 @@ static void find_invariant(finder *f)
             f->is_invariant[i] &= f->is_invariant[graph->nodes[i].needs[k]];
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): no deeper than the reader allows */
-static bool same_json(const dt_json *a, const dt_json *b)
-{
-    if (!a || !b)
-        return a == b;
-    if (a->type != b->type || (a->key && b->key && strcmp(a->key, b->key) != 0))
-        return false;
-    if (a->type == DT_JSON_NUMBER || a->type == DT_JSON_STRING)
-        return a->count == b->count && memcmp(a->text, b->text, a->count) == 0;
-    if (a->type != DT_JSON_ARRAY && a->type != DT_JSON_OBJECT)
-        return true;
-    for (uint32_t k = 0; a->count == b->count && k < a->count; k++)
-        if (!same_json(&a->items[k], &b->items[k]))
-            return false;
-    return a->count == b->count;
-}
-
 static bool are_duplicates(const finder *f, const dt_node *a, const dt_node *b)
 {
     if (a->op != b->op || a->group != b->group || a->keep != b->keep ||
@@ -117,7 +100,7 @@ static bool are_duplicates(const finder *f, const dt_node *a, const dt_node *b)
     for (uint32_t k = 0; k < a->need_count; k++)
         if (f->value_of[a->needs[k]] != f->value_of[b->needs[k]])
             return false;
-    return dt_nodes_look_alike(a, b) && same_json(a->attrs, b->attrs);
+    return dt_nodes_look_alike(a, b) && dt_nodes_share_attrs(a, b);
 }
 
 /* Recomputation detaches its inputs, so duplicates are found through such aliases. */

@@ -28,10 +28,12 @@ class Decision:
     obstacle: str = ""  # why the freedom is not "any", where that would have paid
     forgone: float = 0.0  # the share of the step that it would have saved
     is_provisional: bool = False  # the obstacle may be only that a peer was late
+    # For a joint graph: what its backward makes again. The sequence is then that backward's.
+    recomputed: list[str] = field(default_factory=list)
 
     @property
     def reorders(self) -> bool:
-        return bool(self.buckets) or self.sequence != sorted(self.sequence)
+        return bool(self.buckets or self.recomputed) or self.sequence != sorted(self.sequence)
 
     @property
     def binds_peers(self) -> bool:

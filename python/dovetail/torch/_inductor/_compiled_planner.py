@@ -29,6 +29,18 @@ from ._fitting import Fit, Fitter
 from ._kernel_order import Hold, after_fusion, before_fusion, hold
 from ._lowering import duplicate, lowered
 
+_ALLOWANCE = "dovetail_allowance"
+
+
+def allow(graph: Graph, allocated_bytes: int) -> None:
+    """Gives a graph a limit of its own, on what it allocates. Its copies inherit that."""
+    graph.output_node().meta[_ALLOWANCE] = allocated_bytes
+
+
+def allowance_of(graph: Graph) -> int | None:
+    allowance: int | None = graph.output_node().meta.get(_ALLOWANCE)
+    return allowance
+
 
 class CompiledPlanner(Planner):
     """If Inductor cannot lower the trial copy, this warns and plans as a plain Planner does."""
@@ -38,6 +50,11 @@ class CompiledPlanner(Planner):
         self._stock: Fit | None = None
         self._trials: dict[str, tuple[Plan, Fit]] = {}
         fitter = Fitter(self, skeleton.nodes, self.edges)
+        self.lasting_bytes = fitter.inputs.lasting_bytes
+        if (allowance := allowance_of(graph)) is not None:
+            self._options["memory_limit"] = max(0, allowance + self.lasting_bytes)
+        elif settings.recompute and str(self._options.get("memory_limit")).startswith("-"):
+            del self._options["memory_limit"]  # a graph without a backward has saved nothing
         try:
             with lowered(duplicate(graph)) as kernels:
                 stock = fitter.measure(kernels)
@@ -51,10 +68,22 @@ class CompiledPlanner(Planner):
         self._stock = stock
         # Inductor knows nothing of what these operators hide, so its order may be wrong.
         self._may_stay = stock.keeps_edges and not (skeleton.untrusted or skeleton.blocking)
-        self._lasting_bytes = fitter.inputs.lasting_bytes
-        self._limit_bytes = _limit(settings.options.get("memory_limit"), stock, self._lasting_bytes)
+        limit = self._options.get("memory_limit")
+        self._limit_bytes = allocation_limit(limit, stock.peak_bytes, self.lasting_bytes)
         self.start_from(stock.nodes, self._limit_bytes - stock.peak_bytes)
         self._stock_plan = self.score(stock.nodes)
+
+    @property
+    def stock_peak_bytes(self) -> int | None:
+        """What the graph allocates in Inductor's own order, if that could be checked."""
+        return None if self._stock is None else self._stock.peak_bytes
+
+    def least_peak_bytes(self) -> int | None:
+        """Likewise in any order with these collectives in turn, but only down to the limit."""
+        if self._stock is None or self._stock.peak_bytes <= self._limit_bytes:
+            return self.stock_peak_bytes
+        unchanged = Decision("keep", list(range(len(self.skeleton.collectives))))
+        return min(self._try(unchanged)[1].peak_bytes, self._stock.peak_bytes)
 
     def propose(self, freedom: str) -> Decision:
         """The first order of collectives that fits in a trial lowering and beats stock's step."""
@@ -67,8 +96,8 @@ class CompiledPlanner(Planner):
             least_bytes = min(self._try(decision)[1].peak_bytes, self._stock.peak_bytes)
             if least_bytes > self._limit_bytes:
                 raise InfeasibleError(
-                    f"the memory limit of {self._limit_bytes + self._lasting_bytes} bytes is too "
-                    f"low: the smallest peak found is {least_bytes + self._lasting_bytes} bytes, "
+                    f"the memory limit of {self._limit_bytes + self.lasting_bytes} bytes is too "
+                    f"low: the smallest peak found is {least_bytes + self.lasting_bytes} bytes, "
                     "the graph's inputs included"
                 )
         return decision
@@ -172,12 +201,12 @@ class CompiledPlanner(Planner):
         hold(graph, Hold(edges=_names(edges), settle=settle))
 
 
-def _limit(option: Option, stock: Fit, lasting_bytes: int) -> int:
+def allocation_limit(option: Option, stock_bytes: int, lasting_bytes: int) -> int:
     """A percentage is of what stock allocates. A size also covers the graph's inputs."""
     if option is None:
-        return stock.peak_bytes
+        return stock_bytes
     if str(option).endswith("%"):
-        return int(stock.peak_bytes * (1 + float(str(option)[:-1]) / 100))
+        return int(stock_bytes * (1 + float(str(option)[:-1]) / 100))
     empty = LibraryGraph.from_dict({"nodes": []})
     size_bytes = check(empty, [], db="none", memory_limit=option).memory_limit_bytes
     return (size_bytes or 0) - lasting_bytes

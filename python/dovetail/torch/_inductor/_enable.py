@@ -19,12 +19,13 @@ _NEEDED = {
     "torch._dynamo.symbolic_convert": ("tls",),
     "torch._inductor.config": (
         "joint_custom_post_pass",
+        "custom_partitioner_fn",
         "post_grad_custom_pre_pass",
         "post_grad_custom_post_pass",
         "_pre_fusion_custom_pass",
         "_post_fusion_custom_pass",
     ),
-    "torch._inductor.custom_graph_pass": ("CustomGraphPass",),
+    "torch._inductor.custom_graph_pass": ("CustomGraphPass", "CustomPartitionerFn"),
     "torch._inductor.dependencies": ("WeakDep",),
     "torch._inductor.pattern_matcher": ("stable_topological_sort",),
     "torch._inductor.runtime.cache_dir_utils": ("cache_dir",),
@@ -40,6 +41,7 @@ def enable(
     device: StrPath | None = None,
     network: StrPath | None = None,
     bucket: bool = False,
+    recompute: bool = False,
     collective_order: str = "auto",
     save: StrPath | None = None,
     ranks_per_host: int | None = None,
@@ -62,6 +64,9 @@ def enable(
         network: Likewise a network.
         bucket: Also merge collectives, where that shortens the step. All ranks that share a group
             must then run the same program. See docs/guides/pytorch.md.
+        recompute: Also choose what each backward computes or gathers again, to meet `memory_limit`.
+            That limit is then for a forward and its backward together, and a size includes all
+            of the forward's inputs. See docs/guides/pytorch.md.
         collective_order: How far collectives may pass each other: "auto", "any", "group" or
             "keep". It must be the same on all ranks. "auto" goes further in graphs that are
             compiled with fullgraph=True. See docs/guides/pytorch.md.
@@ -73,7 +78,8 @@ def enable(
         options: Other flags of `dovetail schedule`, with underscores, such as `effort`.
 
     Raises:
-        dovetail.InputError: An option is unknown or malformed.
+        dovetail.InputError: An option is unknown or malformed, or `recompute` meets a partitioner
+            of your own.
         dovetail.Error: This PyTorch lacks a hook.
     """
     _require_hooks()
@@ -83,6 +89,7 @@ def enable(
         device=device,
         network=network,
         bucket=bucket,
+        recompute=recompute,
         collective_order=collective_order,
         save=save,
         ranks_per_host=ranks_per_host,

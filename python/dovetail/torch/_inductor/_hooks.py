@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch.fx import Graph, GraphModule
 
+from ..._errors import InputError
 from .._base import _version
 from .._pass._log import warn_once
 from . import _kernel_order
+from ._partition import Halves, partition_as_tagged
 from ._session import Session
 
 _GRAPH_HOOKS = ("joint_custom_post_pass", "post_grad_custom_pre_pass", "post_grad_custom_post_pass")
@@ -37,6 +39,10 @@ class _Announce(CustomGraphPass):
                 "so nothing is reordered; set one in torch._inductor.config before calling enable()"
             )
             return
+        if _session.settings.recompute and not isinstance(config.custom_partitioner_fn, _Partition):
+            warn_once(
+                "Inductor's custom_partitioner_fn was replaced, so dovetail recomputes nothing"
+            )
         try:
             _session.announce(graph)
         except Exception as error:  # the peers then move no collective out of its group's turn
@@ -64,6 +70,16 @@ class _Reorder(_Keyed):
         if _session is not None:
             _wrap_kernel_hooks()
             _session.reorder(graph)
+
+
+class _Partition(CustomPartitionerFn):
+    def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Halves:
+        if _session is None:
+            return partition_as_tagged(gm, joint_inputs, kwargs)
+        return _session.partition(gm, joint_inputs, kwargs)
+
+    def uuid(self) -> str:
+        return "dovetail" if _session is None else _session.cache_key()
 
 
 class _Chain(CustomGraphPass):
@@ -116,8 +132,13 @@ def _cache_key(hook: Any, cacheable: type[Any]) -> Any:
 
 def install(session: Session) -> None:
     global _session
+    users = config.custom_partitioner_fn
+    if session.settings.recompute and users is not None and not isinstance(users, _Partition):
+        raise InputError("recompute=True needs Inductor's custom_partitioner_fn, which is taken")
     remove()
     _session = session
+    if session.settings.recompute:
+        config.custom_partitioner_fn = _Partition()
     for name, hook in zip(_GRAPH_HOOKS, (_Announce(), _Rejoin(), _Reorder()), strict=True):
         _put_last(name, hook)
     _wrap_kernel_hooks()
@@ -140,6 +161,8 @@ def remove() -> None:
         return
     _session.close()
     _session = None
+    if isinstance(config.custom_partitioner_fn, _Partition):
+        config.custom_partitioner_fn = None
     for name in _GRAPH_HOOKS:
         others = _users_passes(name)
         setattr(config, name, others if len(others) > 1 else next(iter(others), None))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._inductor import config
+from torch._inductor.debug import DebugContext
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
 from ..._errors import Error
 from .._agreement import _dynamo_state
@@ -28,7 +29,9 @@ from .._pass._reorder import REMEDY, Leeway, Outcome, reorder
 from .._pass._settings import Settings
 from . import _kernel_order
 from ._buffers import mark_views_of_primals
-from ._compiled_planner import CompiledPlanner
+from ._compiled_planner import CompiledPlanner, allowance_of
+from ._partition import Halves, Joint
+from ._recompute import recompute
 
 _PROGRAM = "dovetail_program"
 _MAY_LEAVE = (
@@ -79,7 +82,8 @@ class Session:
 
     def note_if_idle(self) -> None:
         has_cached = self._agreement is not None and self._agreement.inherited
-        if self._saw_graph and not self._saw_collective and not has_cached:
+        is_idle = self._saw_graph and not self._saw_collective and not self.settings.recompute
+        if is_idle and not has_cached:
             warn_once(
                 "no graph compiled so far holds a collective, so there is nothing to overlap. "
                 "FSDP2 (fully_shard) and DistributedDataParallel communicate outside the compiled "
@@ -105,6 +109,27 @@ class Session:
         for tangent in skeleton.tangents:  # the backward graph inherits these
             tangent.meta[_PROGRAM] = program
 
+    def partition(
+        self, gm: GraphModule, inputs: Sequence[object], kwargs: dict[str, Any]
+    ) -> Halves:
+        """Cuts a joint graph so that both halves fit the limit, with the peers' collectives."""
+        joint = Joint(gm, inputs, kwargs, self.settings)
+        agreement = self._join() if joint.skeleton.collectives else None
+        may_bind = self.settings.collective_order in ("auto", "any") and self._stays_in_graph()
+        joint.skeleton.set_apart(f"recompute-{self._round()}-{may_bind}")
+        try:
+            with DebugContext():  # which a trial lowering needs, and a partitioner is not given
+                halves, is_lasting = recompute(joint, agreement, may_bind=may_bind)
+        except (dist.DistError, OSError) as error:
+            raise Error(
+                f"dovetail: rank {own_rank()} cannot learn what its peers recompute from the "
+                f"job's store: {error}"
+            ) from error
+        if not is_lasting and (agreement := self._join()):
+            with contextlib.suppress(OSError):
+                agreement.record.retire()
+        return halves
+
     def reorder(self, graph: Graph) -> None:
         stable_topological_sort(graph)  # earlier passes may count on Inductor to do this next
         skeleton = Skeleton(graph, self.settings.pure)
@@ -112,7 +137,7 @@ class Session:
             skeleton.set_apart("unbound")
         self._saw_graph = True
         self._saw_collective |= bool(skeleton.collectives)
-        if not skeleton.collectives:
+        if not skeleton.collectives and allowance_of(graph) is None:
             if skeleton.tangents:  # by now every forward graph has been compiled
                 self.note_if_idle()
             return
@@ -121,7 +146,7 @@ class Session:
                 warn_once(f"graphs are left to Inductor, because its {name} is on")
                 return
         trace_new_nodes(graph, V.fake_mode)
-        agreement = self._join()
+        agreement = self._join() if skeleton.collectives else None
         skeleton.set_apart(str(self._round()))
         is_from_before = agreement and self._rounds and self._round() < self._rounds.latest
         if is_from_before:

@@ -44,6 +44,7 @@ class RuntimeEstimator:
             collective_order="keep",
             save=None,
             bucket=False,
+            recompute=False,
             pure=None,
             db=db,
             ranks_per_host=ranks_per_host,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from ..._errors import Error, InfeasibleError
+from ..._errors import Error, InfeasibleError, InputError
 from ..._library import StrPath
 from ..._options import Option
 from ..._plan import Plan
@@ -72,7 +72,10 @@ def schedule_graph(
     """
     if not isinstance(gm, GraphModule):
         raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}")
+    if options.pop("recompute", False):
+        raise InputError("recompute=True needs the forward and its backward; use enable() for it")
     settings = Settings.read(
+        recompute=False,
         bucket=bucket,
         collective_order=collective_order,
         save=save,
@@ -190,14 +193,17 @@ def _follow(planner: Planner, decision: Decision, is_own: bool, title: str) -> P
     return planned
 
 
+def speaks_for(skeleton: Skeleton) -> bool:
+    """One rank speaks for all that the graph's groups link, such as a pipeline stage's."""
+    firsts = (members_of(group)[0] for group in skeleton.groups) if skeleton.groups else [0]
+    return not live_job() or all(first == own_rank() for first in firsts)
+
+
 def _reporter(planner: Planner, decision: Decision, title: str) -> Report:
     """A callback that logs the result, since Inductor's figures are known only after fusion."""
     counts = f"{len(planner.skeleton.collectives)} collectives"
     counts += f" merged into {len(decision.sequence)}" if decision.buckets else ""
-    # One rank speaks for all that the graph's groups link, such as a pipeline stage's.
-    is_speaker = not live_job() or all(
-        members_of(group)[0] == own_rank() for group in planner.skeleton.groups
-    )
+    is_speaker = speaks_for(planner.skeleton)
 
     def report(plan: Plan, figures: Figures) -> None:
         _save(planner.settings, planner, plan)

@@ -39,6 +39,7 @@ class Settings:
     unknown_size: int | None = None
     bucket: bool = False
     pure: Pure = ()
+    recompute: bool = False
 
     @classmethod
     def read(
@@ -50,14 +51,16 @@ class Settings:
         unknown_size: int | None = None,
         bucket: bool = False,
         pure: Iterable[object] | None = None,
+        recompute: bool = False,
         **given: Option,
     ) -> Settings:
         if collective_order not in _FREEDOMS:
             raise InputError(
                 f"collective_order {collective_order!r}: expected one of {', '.join(_FREEDOMS)}"
             )
-        if not isinstance(bucket, bool):
-            raise InputError(f"bucket {bucket!r}: expected True or False")
+        for name, switch in (("bucket", bucket), ("recompute", recompute)):
+            if not isinstance(switch, bool):
+                raise InputError(f"{name} {switch!r}: expected True or False")
         if bucket and collective_order in ("group", "keep"):
             raise InputError(
                 "bucket=True changes which collectives a rank issues, which "
@@ -78,9 +81,9 @@ class Settings:
             if Path(str(options.get(name, ""))).is_file():
                 options[name] = str(Path(str(options[name])).absolute())
         folder = None if save is None else Path(save).expanduser().absolute()
-        return cls(
-            options, collective_order, folder, ranks_per_host, unknown_size, bucket, read_pure(pure)
-        )
+        trusted = read_pure(pure)
+        sizes = ranks_per_host, unknown_size
+        return cls(options, collective_order, folder, *sizes, bucket, trusted, recompute)
 
     @property
     def has_database(self) -> bool:
@@ -93,7 +96,7 @@ class Settings:
             path = Path(str(options.get(name, "")))
             if path.is_absolute():
                 options[name] = file_digest(path)
-        facts = sorted(options.items()), self.collective_order, self.ranks_per_host
+        facts = sorted(options.items()), self.collective_order, self.ranks_per_host, self.recompute
         text = repr((facts, self.unknown_size, self.bucket, self.pure, self.save, _own_code()))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
