@@ -302,27 +302,13 @@ dt_status dt_score_step(const char *path, const dt_options *options, int64_t mic
 
 dt_status dt_planned_step_check_options(const dt_options *options, dt_error *err)
 {
-    static const char *const known[] = {"costs",
-                                        "device",
-                                        "network",
-                                        "db",
-                                        "require-measured",
-                                        "align",
-                                        "kernels",
-                                        "fusion",
-                                        "links",
-                                        "overlap-slowdown",
-                                        "memory-limit",
-                                        "effort",
-                                        "output",
-                                        "trace",
-                                        "compare",
-                                        "microbatches",
-                                        "sustained",
-                                        "cuts",
-                                        "form",
-                                        "recompute",
-                                        NULL};
+    static const char *const known[] = {
+        "costs",        "device",    "network", "db",    "require-measured",
+        "align",        "kernels",   "fusion",  "links", "overlap-slowdown",
+        "memory-limit", "effort",    "output",  "trace", "compare",
+        "microbatches", "sustained", "cuts",    "form",  "recompute",
+        NULL,
+    };
     return dt_options_check_known(options, known, err);
 }
 

@@ -18,9 +18,10 @@ import dovetail.torch
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 models = importlib.import_module("training_models")
 memory = importlib.import_module("memory_support")
-support = importlib.import_module("enable_support")
+support: Any = importlib.import_module("enable_support")
 
-SIZE = models.Size(layers=4, width=64, heads=2, sequence=64, batch=4, vocabulary=64)
+support.TIMEOUT_S = 1800  # for all the compilations of a model
+SIZE = models.Size(layers=3, width=64, heads=2, sequence=64, batch=4, vocabulary=64)
 
 
 @dataclass

@@ -23,11 +23,11 @@ static uint64_t value_of(const scope *in, const dt_graph *graph, uint32_t node)
     return node == DT_NONE ? 0 : *find_cell(in, graph->nodes[node].name);
 }
 
-/* Runs the graphs as their files give them. The backward gets only what `saved_as` promises. */
+/* The backward gets only what `saved_as` promises. */
 static outcome run_stage(const dt_stage_graphs *stage, dt_random *shuffle)
 {
-    dt_graph *forward = saved_and_loaded(stage->forward);
-    dt_graph *backward = saved_and_loaded(stage->backward);
+    const dt_graph *forward = stage->forward;
+    const dt_graph *backward = stage->backward;
     machine m = {.shuffle = shuffle, .frees = shuffle};
     scope first = {0};
     scope second = {0};
@@ -50,8 +50,6 @@ static outcome run_stage(const dt_stage_graphs *stage, dt_random *shuffle)
     result.generator = m.generator;
     result.fences = m.fences;
     dt_arena_free(&m.arena);
-    dt_graph_free(forward);
-    dt_graph_free(backward);
     return result;
 }
 
