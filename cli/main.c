@@ -1,3 +1,4 @@
+#define _DEFAULT_SOURCE /* NOLINT: for sbrk() and madvise() */
 #include "cli/command.h"
 #include "cli/print.h"
 
@@ -7,6 +8,8 @@
 #include <string.h>
 #ifdef __GLIBC__
 #include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 enum { EXIT_OK, EXIT_BAD_INPUT, EXIT_BAD_USAGE, EXIT_FIRST_DETAILED = 10 };
@@ -142,6 +145,22 @@ static int run(int argc, char **argv, dt_error *err)
     return EXIT_BAD_USAGE;
 }
 
+/* Taking memory a small page at a time is a tenth of the time to schedule a graph, so the start of
+ * the heap is asked for in huge pages. The kernel may decline. */
+static void start_heap_in_huge_pages(void)
+{
+#if defined __GLIBC__ && defined MADV_HUGEPAGE
+    enum { HUGE_PAGE_BYTES = 2 << 20, LEAD_BYTES = 64 << 10, STRETCH_BYTES = 16 << 20 };
+    /* malloc() writes to the heap's first page at once, so the first huge one comes behind that. */
+    (void)sbrk((intptr_t)(-((uintptr_t)sbrk(0) + LEAD_BYTES) % HUGE_PAGE_BYTES));
+    char *start = (char *)sbrk(0) + LEAD_BYTES;
+    void *volatile stretch = malloc(STRETCH_BYTES);
+    if ((char *)sbrk(0) > start)
+        (void)madvise(start, (size_t)((char *)sbrk(0) - start), MADV_HUGEPAGE);
+    free(stretch);
+#endif
+}
+
 /* Each stage frees its scratch memory and the next asks for as much again. Handing it back to the
  * kernel in between costs a page fault for every page. */
 static void keep_freed_memory(void)
@@ -168,6 +187,7 @@ int main(int argc, char **argv)
         return EXIT_BAD_USAGE;
     }
     keep_freed_memory();
+    start_heap_in_huge_pages();
     (void)signal(SIGXFSZ, SIG_IGN); /* so that a write fails, and its file is removed */
     bool tells_status = take_request_for_status();
     dt_error err = {0};

@@ -276,7 +276,7 @@ dt_status dt_graph_read_input(dt_input *input, const char *path, dt_graph **out,
     const dt_json_stream nodes = dt_graph_reader_nodes(&reader);
     dt_chunk start;
     DT_TRY(dt_input_peek(input, &start, err));
-    if (dt_starts_like_trace(start) && !dt_chunk_holds(start, "\"nodes\""))
+    if (!dt_chunk_holds(start, "\"nodes\"") && dt_starts_like_trace(start))
         return DT_BAD_INPUT(err, "this is a profiler's trace, not a graph; 'dovetail explain' says "
                                  "where its step goes, and 'dovetail import' adds its times to the "
                                  "cost database");

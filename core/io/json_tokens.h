@@ -76,7 +76,9 @@ static inline bool dt_tokens_skip(dt_tokens *tokens, char mark)
 /* dt_tokens_take_any() must have taken the first token. */
 __attribute__((always_inline)) static inline int dt_tokens_take(dt_tokens *tokens)
 {
-    char *first = tokens->at + (*tokens->at == ' '), *at = first + 1;
+    while (*tokens->at == ' ')
+        tokens->at++;
+    char *first = tokens->at, *at = first + 1;
     if (*first == '"') {
         at = dt_skip_plain_text(at);
         if (*at == '"') {

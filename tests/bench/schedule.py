@@ -260,7 +260,7 @@ def judge_speed(bench: Bench, cases: list[Case]) -> None:
             flush=True,
         )
     mean = statistics.geometric_mean(ratios)
-    bench.verdict.at_least(f"{what} of {len(ratios)} graphs", mean, 30, "measured")
+    bench.verdict.at_least(f"{what} of {len(ratios)} graphs", mean, 100, "measured")
 
 
 def main() -> int:
