@@ -269,15 +269,15 @@ static int64_t work_worth_doing(const saving *v, int64_t high_bytes, int64_t wor
     return dt_max((int64_t)(fmin(share, 1) * (double)work), work / FIRST_TRY_SHARE);
 }
 
-/* Whether the limit may be what keeps the step above the bound. Room for the whole model's
- * activations twice over is enough for a schedule without bubbles. */
+/* Whether the limit may be what keeps the step above the bound. A schedule without bubbles
+ * needs room for at most about twice the whole model's activations. */
 static bool is_short_of_memory(const search *s)
 {
     const dt_pipeline *pipeline = s->model.pipeline;
     int64_t model_bytes = dt_stages_activation_bytes(pipeline->stages, pipeline->stage_count);
     int64_t limit_bytes = s->model.limit_bytes;
     return s->best.step_ns > s->bound_ns && peak_bytes(s, &s->best) > limit_bytes / 8 * 7 &&
-           limit_bytes < 2 * model_bytes;
+           limit_bytes <= 2 * model_bytes;
 }
 
 static dt_status save_memory(search *s, int64_t work, dt_error *err)
