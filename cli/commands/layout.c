@@ -212,9 +212,10 @@ const cli_command layout_command = {
         "It chooses --microbatch, --recompute, --recompute-layers, and the flags under Layout\n"
         "but --framework and --async-tp. Give any of these to fix it, or a list such as\n"
         "--tp 4,8 to narrow it. The other flags describe the run, as in 'predict'.\n",
-    .examples = "  dovetail layout llama3-8b --gpus 16 --seq-len 8192 --global-batch 128\n"
-                "  dovetail layout llama3-70b --gpus 512 --device H100 --seq-len 8192 "
-                "--global-batch 1024 --framework megatron --tp 4,8\n",
+    .examples =
+        "  dovetail layout llama3-8b --gpus 16 --seq-len 8192 --global-batch 128 --pp 1 --cp 1\n"
+        "  dovetail layout llama3-70b --gpus 512 --device H100 --seq-len 8192 "
+        "--global-batch 1024 --framework megatron --tp 4,8 --cp 1\n",
     .check_usage = check_usage,
     .run = run,
 };

@@ -13,6 +13,8 @@ FLAGS = {
     "explain": "--what-if --against --device --output",
     # Besides a run's fields, which test_cli_predict.py holds to the table's columns.
     "predict": "--table --job --list-models --db --links --overlap-slowdown --effort --csv",
+    "layout": "--trainer --top --memory-limit --schedule-file --db --links --overlap-slowdown "
+    "--effort",
     "schedule": f"{SIMULATION} --effort --output --order --bucket --graph",
     "estimate": f"{COSTS} --fusion",
     "check": f"{SIMULATION} --ranks --pairs",
