@@ -56,7 +56,7 @@ SPACES = [
     Space(
         *("mixtral-8x7b", 4, 8, 8, "--framework megatron --cp 1 --zero 1 --microbatch 1"),
         {"tp": [1, 2], "ep": [1, 2, 4, 8], "recompute": ["none", "full"]},
-        [80, 28, 22],
+        [80, 18, 16],
     ),
 ]
 

@@ -1,4 +1,4 @@
-"""What `layout` makes of its flags, and how it reports. tests/api/ checks that it finds the best."""
+"""What `layout` makes of its flags, and how it reports. tests/api/ checks the search itself."""
 
 import csv
 import io
@@ -48,7 +48,7 @@ def test_measured_runs_decide_as_they_do_in_predict():
     fixed = ["--pp=1", "--zero=3", "--dp-replicate=1", "--recompute=none", "--sequence-parallel"]
     rows = [{"tp": tp, "microbatch": size} for tp, size in itertools.product((1, 2, 4), (1, 2))]
     before = report(*LAYOUT, *fixed, "--microbatch=1,2")["layouts"][0]
-    # The cluster is found to run tp 4 in a third of the predicted time, and the others as predicted.
+    # The cluster runs tp 4 in a third of the predicted time, and the others as predicted.
     measured = predicted(rows, *JOB, *fixed)
     lines = [
         f"6,2048,8192,8,32768,2048,4,8,H100,{row['tp']},{row['microbatch']},"
