@@ -3,6 +3,7 @@
  * is what NCCL asks for. In a compact job, the members of an instance must also be at the same
  * microbatch. */
 #include "core/ranks/job.h"
+#include "core/ranks/lockstep.h"
 
 #include <inttypes.h>
 
@@ -178,9 +179,8 @@ static const uint32_t *list_collectives(const dt_rank_graph *shared, bool is_inp
     return copies;
 }
 
-dt_status dt_job_validate_compact(const dt_job *job, bool is_input, dt_error *err)
+static dt_status validate_compact(const dt_job *job, bool is_input, dt_error *err)
 {
-    DT_TRY(check_counts(job, err));
     dt_arena arena = {0};
     const uint32_t **by_graph = DT_NEW(&arena, const uint32_t *, job->graph_count);
     const uint32_t **by_rank = DT_NEW(&arena, const uint32_t *, job->rank_count);
@@ -191,6 +191,19 @@ dt_status dt_job_validate_compact(const dt_job *job, bool is_input, dt_error *er
     }
     dt_status status = arena.failed ? DT_NO_MEMORY(err) : dt_job_validate(job, by_rank, err);
     dt_arena_free(&arena);
+    return status;
+}
+
+dt_status dt_job_validate_compact(const dt_job *job, bool is_input, dt_error *err)
+{
+    DT_TRY(check_counts(job, err));
+    dt_arena arena = {0};
+    dt_job merged;
+    bool is_proved = job->rank_count > job->graph_count &&
+                     dt_job_merge_ranks(job, &arena, &merged) &&
+                     validate_compact(&merged, is_input, NULL) == DT_OK;
+    dt_arena_free(&arena);
+    dt_status status = is_proved ? DT_OK : validate_compact(job, is_input, err);
     if (status != DT_OK && is_input)
         dt_error_prefix(err, "the input orders");
     return status;
