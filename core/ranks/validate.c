@@ -184,12 +184,15 @@ static dt_status validate_compact(const dt_job *job, bool is_input, dt_error *er
     dt_arena arena = {0};
     const uint32_t **by_graph = DT_NEW(&arena, const uint32_t *, job->graph_count);
     const uint32_t **by_rank = DT_NEW(&arena, const uint32_t *, job->rank_count);
-    for (uint32_t r = 0; r < job->rank_count && !arena.failed; r++) {
+    bool has_room = by_graph && by_rank;
+    for (uint32_t r = 0; r < job->rank_count && has_room; r++) {
         uint32_t g = job->ranks[r].graph_index;
-        by_rank[r] = by_graph[g] =
-            by_graph[g] ? by_graph[g] : list_collectives(&job->graphs[g], is_input, &arena);
+        if (!by_graph[g])
+            by_graph[g] = list_collectives(&job->graphs[g], is_input, &arena);
+        by_rank[r] = by_graph[g];
+        has_room = by_rank[r] != NULL;
     }
-    dt_status status = arena.failed ? DT_NO_MEMORY(err) : dt_job_validate(job, by_rank, err);
+    dt_status status = has_room ? dt_job_validate(job, by_rank, err) : DT_NO_MEMORY(err);
     dt_arena_free(&arena);
     return status;
 }

@@ -3,7 +3,8 @@
 
 The jobs are exported once into bench-jobs/ beside the command, which needs PyTorch. Each plan's
 order and peak are checked by SHARED's referee, and its step, its 1F1B baseline and its flops are
-worked out anew. Long steps are timed, and read back by `check`. The exit status is 1 if a target is missed.
+worked out anew. Long steps are timed, and read back by `check`. The exit status is 1 if a target
+is missed.
 """
 
 from __future__ import annotations

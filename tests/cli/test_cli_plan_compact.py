@@ -93,7 +93,8 @@ def name_of(plan, entry):
 
 def test_the_documented_rules_give_the_unrolled_order():
     both_forms()
-    for compact, unrolled in zip(*(load(f"{it}.json")["plans"] for it in ("compact", "unrolled"))):
+    plans = [load(f"{it}.json")["plans"] for it in ("compact", "unrolled")]
+    for compact, unrolled in zip(*plans, strict=True):
         assert [name_of(compact, it) for it in spell_out(compact)] == unrolled["order"]
 
 

@@ -42,7 +42,9 @@ def test_a_version_1_job_and_its_plan_give_their_step():
 def test_a_compact_plan_of_that_job_gives_its_step():
     """It is of version 2 of the job plan's format."""
     for command in ("check", "report"):
-        assert report(command, str(FOLDER.with_name("version2") / "step.json.gz"))["step_us"] == 1340
+        assert (
+            report(command, str(FOLDER.with_name("version2") / "step.json.gz"))["step_us"] == 1340
+        )
 
 
 def test_a_version_1_pipeline_and_its_schedules_give_their_figures():
