@@ -1,10 +1,9 @@
 /* From a graph and its costs to a validated plan. */
 #include "core/plan/validate.h"
 #include "scheduler/bucket/bucket.h"
-#include "scheduler/overlap/bound.h"
 #include "scheduler/overlap/reorder.h"
 
-/* Gives the plan everything but its order and that order's score. */
+/* Gives the plan everything but its order, that order's score and the bound. */
 static dt_status start_plan(const dt_graph *graph, const dt_costs *costs, dt_simulator *simulator,
                             dt_plan **out, dt_error *err)
 {
@@ -12,8 +11,7 @@ static dt_status start_plan(const dt_graph *graph, const dt_costs *costs, dt_sim
         return DT_BAD_INPUT(err, "the costs were made for another graph");
     DT_TRY(dt_simulator_init(graph, costs, simulator, err));
     DT_TRY(dt_plan_new(graph, costs, simulator->order_length, out, err));
-    DT_TRY(dt_simulate_score(simulator, simulator->own_order, &(*out)->original, err));
-    return dt_lower_bound(simulator, &(*out)->lower_bound_ns, NULL, err);
+    return dt_simulate_score(simulator, simulator->own_order, &(*out)->original, err);
 }
 
 static dt_status finish_plan(dt_status status, const dt_graph *graph, dt_plan *plan, dt_plan **out,
@@ -40,15 +38,7 @@ static dt_status schedule(const dt_simulator *simulator, const dt_options *optio
 {
     int64_t own_peak_bytes = plan->original.peak_bytes;
     plan->limit_bytes = dt_options_limit_bytes(options, own_peak_bytes, own_peak_bytes);
-    const dt_reorder_goal goal = {
-        .start = simulator->own_order,
-        .start_score = plan->original,
-        .limit_bytes = plan->limit_bytes,
-        .bound_ns = plan->lower_bound_ns,
-        .effort = options->effort,
-        .is_quick = options->is_quick,
-    };
-    DT_TRY(dt_reorder(simulator, &goal, plan->order, &plan->score, &plan->with_more_memory, err));
+    DT_TRY(dt_reorder_plan(simulator, options, plan, err));
     if (plan->score.peak_bytes > plan->limit_bytes)
         return refuse_limit(simulator, plan, "the smallest peak found", err);
     return dt_blame_scheduler(
@@ -91,7 +81,8 @@ static dt_status check(const dt_simulator *simulator, const dt_options *options,
         if (!plan->graph->nodes[order[position]].is_input)
             plan->order[kept++] = order[position];
     DT_TRY(dt_simulate_score(simulator, plan->order, &plan->score, err));
-    return status == DT_OK ? DT_OK : refuse_limit(simulator, plan, "the order's peak", err);
+    return status == DT_OK ? dt_bound_plan(simulator, plan, err)
+                           : refuse_limit(simulator, plan, "the order's peak", err);
 }
 
 dt_status dt_check(const dt_graph *graph, const dt_costs *costs, const dt_options *options,

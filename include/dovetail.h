@@ -137,7 +137,7 @@ typedef enum {
     DT_STEP_NS,
     DT_EXPOSED_NS, /* the step less all compute */
     DT_PEAK_BYTES,
-    DT_LOWER_BOUND_NS,     /* no valid order is faster */
+    DT_LOWER_BOUND_NS,     /* no valid order that fits is faster */
     DT_MEMORY_LIMIT_BYTES, /* INT64_MAX when there is none */
     DT_ORIGINAL_STEP_NS,   /* of the graph's own order, as are the next two */
     DT_ORIGINAL_EXPOSED_NS,

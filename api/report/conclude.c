@@ -60,18 +60,19 @@ static void add_bound(const dt_report *report, dt_notes *notes)
 {
     const dt_plan *plan = report->source.plan;
     int64_t step_ns = plan->score.step_ns;
+    const char *which = plan->bound_needs_limit ? "within the memory limit" : "of these nodes";
     double utilisation = 0;
     if (dt_json_double(dt_json_get(dt_report_step(report), "mfu"), &utilisation))
         dt_notes_add(notes, "Model flops utilisation is %.1f%%.", 100 * utilisation);
     else if (step_ns == plan->lower_bound_ns)
-        dt_notes_add(notes, "No order of these nodes is faster: the step is at its lower bound.");
+        dt_notes_add(notes, "No order %s is faster: the step is at its lower bound.", which);
     else if (ratio(plan->lower_bound_ns, step_ns) > 0.999)
-        dt_notes_add(notes, "No order of these nodes is faster by as much as 0.1%%.");
+        dt_notes_add(notes, "No order %s is faster by as much as 0.1%%.", which);
     else
         dt_notes_add(notes,
-                     "No order of these nodes can beat %s, so reordering has at most %s left to "
+                     "No order %s can beat %s, so reordering has at most %s left to "
                      "gain.",
-                     label_time(plan->lower_bound_ns).text,
+                     which, label_time(plan->lower_bound_ns).text,
                      label_share(step_ns - plan->lower_bound_ns, step_ns).text);
 }
 

@@ -113,7 +113,7 @@ static void print_scores(const dt_plan *plan, const char *title)
     printf("\n%-12s %14s %14s   ", "lower bound", "", dt_label_time(plan->lower_bound_ns).text);
     double gap = percent(after->step_ns - plan->lower_bound_ns, plan->lower_bound_ns);
     if (after->step_ns == plan->lower_bound_ns)
-        printf("no order is faster\n");
+        printf("no order%s is faster\n", plan->bound_needs_limit ? " that fits" : "");
     else
         printf("the step is %s%.2f%% above it\n", gap < 0.01 ? "under " : "",
                gap < 0.01 ? 0.01 : gap);

@@ -41,6 +41,7 @@ struct dt_plan {
     dt_score original; /* of the graph's own order */
     int64_t lower_bound_ns;
     int64_t limit_bytes;
+    bool bound_needs_limit; /* an order over the limit may beat the lower bound */
     dt_with_more_memory with_more_memory;
     dt_early_read early_host_read; /* only an order from elsewhere can have one */
     /* Set only where the plan stands for a whole job in a report: see job_plan.h. */

@@ -9,7 +9,7 @@
 
 typedef struct {
     const dt_tasks *tasks;
-    const int64_t *head_ns, *tail_ns;
+    const int64_t *head_ns;
     dt_jackson jackson;
 } relaxation;
 
@@ -71,49 +71,67 @@ static int64_t *transfer_tails(const dt_tasks *tasks, const int64_t *tail_ns, dt
     return transfer_tail_ns;
 }
 
-static dt_status bound(const dt_simulator *simulator, dt_arena *arena, int64_t *out,
-                       dt_reach *reaches, dt_error *err)
+dt_status dt_bound_find(const dt_simulator *simulator, const dt_tasks *tasks, dt_arena *arena,
+                        dt_bound *out, dt_error *err)
 {
-    dt_tasks tasks;
-    dt_tasks mirror;
-    DT_TRY(dt_tasks_build(simulator, (dt_task_rules){0}, arena, &tasks, err));
-    DT_TRY(dt_tasks_mirror(&tasks, arena, &mirror, err));
-    relaxation r = {
-        .tasks = &tasks,
-        .head_ns = dt_heads_find(&tasks, arena),
-        .tail_ns = dt_heads_find(&mirror, arena),
-        .jackson = dt_jackson_new(tasks.count, arena),
-    };
+    dt_bound_view *forwards = &out->views[0];
+    dt_bound_view *mirror = &out->views[1];
+    if (tasks && !tasks->is_cautious)
+        forwards->tasks = *tasks;
+    else
+        DT_TRY(dt_tasks_build(simulator, (dt_task_rules){0}, arena, &forwards->tasks, err));
+    tasks = &forwards->tasks;
+    DT_TRY(dt_tasks_mirror(tasks, arena, &mirror->tasks, err));
+    forwards->head_ns = dt_heads_find(tasks, arena);
+    mirror->head_ns = dt_heads_find(&mirror->tasks, arena);
     if (arena->failed)
         return DT_NO_MEMORY(err);
-    const int64_t *after_transfer_ns = transfer_tails(&tasks, r.tail_ns, arena);
-    const int64_t *before_transfer_ns = transfer_tails(&mirror, r.head_ns, arena);
-    int64_t *stream_ns = DT_NEW(arena, int64_t, tasks.stream_count);
+    forwards->after_transfer_ns = transfer_tails(tasks, mirror->head_ns, arena);
+    mirror->after_transfer_ns = transfer_tails(&mirror->tasks, forwards->head_ns, arena);
+    relaxation r = {tasks, forwards->head_ns, dt_jackson_new(tasks->count, arena)};
+    int64_t *stream_ns = DT_NEW(arena, int64_t, tasks->stream_count);
     if (arena->failed)
         return DT_NO_MEMORY(err);
 
-    int64_t bound_ns = one_stream_bound(&r, 0, r.tail_ns);
-    for (uint32_t stream = 1; stream < tasks.stream_count; stream++)
-        bound_ns = dt_max(bound_ns, one_stream_bound(&r, stream, after_transfer_ns));
-    for (dt_link link = DT_HOST_LINK; tasks.contention.wire_ns && link < DT_LINK_COUNT; link++)
-        bound_ns = dt_max(bound_ns, one_link_bound(&r, link, after_transfer_ns));
-    if (tasks.contention.slowdown_millionths)
-        bound_ns = dt_max(bound_ns, slowdown_bound(&tasks, stream_ns));
-    DT_TRY(dt_knapsack_bound(&tasks, r.head_ns, after_transfer_ns, &bound_ns, err));
-    DT_TRY(dt_knapsack_bound(&mirror, r.tail_ns, before_transfer_ns, &bound_ns, err));
-    for (uint32_t t = 0; reaches && t < tasks.count; t++)
-        if (tasks.items[t].stream)
-            reaches[tasks.nodes.items[tasks.nodes.starts[t]]] =
-                (dt_reach){r.head_ns[t] + tasks.items[t].transfer_ns, after_transfer_ns[t]};
-    *out = bound_ns;
+    int64_t compute_ns = one_stream_bound(&r, 0, mirror->head_ns);
+    int64_t bound_ns = compute_ns;
+    for (uint32_t stream = 1; stream < tasks->stream_count; stream++)
+        bound_ns = dt_max(bound_ns, one_stream_bound(&r, stream, forwards->after_transfer_ns));
+    for (dt_link link = DT_HOST_LINK; tasks->contention.wire_ns && link < DT_LINK_COUNT; link++)
+        bound_ns = dt_max(bound_ns, one_link_bound(&r, link, forwards->after_transfer_ns));
+    if (tasks->contention.slowdown_millionths)
+        bound_ns = dt_max(bound_ns, slowdown_bound(tasks, stream_ns));
+    out->step_ns = bound_ns;
+    out->is_mostly_compute = bound_ns == compute_ns;
+    DT_TRY(dt_knapsack_bound(forwards, (dt_known_idle){0}, &out->step_ns, err));
+    DT_TRY(dt_knapsack_bound(mirror, (dt_known_idle){0}, &out->step_ns, err));
+    out->unlimited_ns = out->step_ns;
     return DT_OK;
+}
+
+int64_t dt_bound_idle_ns(const dt_bound *bound, int64_t until_ns)
+{
+    const dt_bound_view *view = &bound->views[0];
+    int64_t idle_ns = until_ns;
+    for (uint32_t t = 0; bound->is_mostly_compute && t < view->tasks.count; t++)
+        idle_ns -= view->head_ns[t] < until_ns ? view->tasks.items[t].compute_ns : 0;
+    return dt_max(0, idle_ns);
 }
 
 dt_status dt_lower_bound(const dt_simulator *simulator, int64_t *bound_ns, dt_reach *reaches,
                          dt_error *err)
 {
     dt_arena arena = {0};
-    dt_status status = bound(simulator, &arena, bound_ns, reaches, err);
+    dt_bound bound = {0};
+    dt_status status = dt_bound_find(simulator, NULL, &arena, &bound, err);
+    const dt_bound_view *view = &bound.views[0];
+    const dt_tasks *tasks = &view->tasks;
+    for (uint32_t t = 0; status == DT_OK && reaches && t < tasks->count; t++)
+        if (tasks->items[t].stream)
+            reaches[tasks->nodes.items[tasks->nodes.starts[t]]] = (dt_reach){
+                view->head_ns[t] + tasks->items[t].transfer_ns, view->after_transfer_ns[t]};
+    if (status == DT_OK)
+        *bound_ns = bound.step_ns;
     dt_arena_free(&arena);
     return status;
 }

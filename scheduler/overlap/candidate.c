@@ -102,19 +102,10 @@ int64_t dt_scorer_peak(const dt_scorer *scorer, const uint32_t *order)
     const dt_tasks *tasks = scorer->tasks;
     int64_t live_bytes = tasks->start_bytes;
     int64_t peak_bytes = live_bytes;
-    for (uint32_t position = 0; position < tasks->count; position++) {
-        int64_t freed_bytes = 0;
-        DT_EACH (b, tasks->uses, order[position]) {
-            const dt_buffer *buffer = &tasks->buffers[*b];
-            uint32_t seen = scorer->users_seen[*b] + 1;
-            bool is_last = seen == dt_lists_length(tasks->users, *b);
-            live_bytes += seen == 1 && !buffer->is_live_at_start ? buffer->size_bytes : 0;
-            freed_bytes += is_last && !buffer->is_live_at_end ? buffer->size_bytes : 0;
-            scorer->users_seen[*b] = is_last ? 0 : seen;
-        }
-        peak_bytes = dt_max(peak_bytes, live_bytes);
-        live_bytes -= freed_bytes;
-    }
+    memset(scorer->users_seen, 0, tasks->buffer_count * sizeof *scorer->users_seen);
+    for (uint32_t position = 0; position < tasks->count; position++)
+        peak_bytes = dt_max(peak_bytes, dt_tasks_use_buffers(tasks, order[position],
+                                                             scorer->users_seen, &live_bytes));
     return peak_bytes;
 }
 

@@ -13,7 +13,7 @@ typedef struct {
     const dt_tasks *tasks;
     int64_t *end_ns;      /* by task */
     int64_t *clock_ns;    /* by stream */
-    uint32_t *users_seen; /* by buffer; all 0 between calls */
+    uint32_t *users_seen; /* by buffer */
     /* Under contention the simulator's own clock scores an order. Otherwise these are NULL. */
     dt_timer *timer;
     dt_program *program; /* its events are those of the last order that was timed */

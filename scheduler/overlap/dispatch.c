@@ -175,7 +175,7 @@ static uint32_t front_task(const dt_dispatcher *d)
     return d->policy->reference[d->guard.front];
 }
 
-static bool is_blocked(const dt_dispatcher *d, uint32_t t)
+static inline bool is_blocked(const dt_dispatcher *d, uint32_t t)
 {
     const task_state *state = &d->states[t];
     return d->guard.live_bytes >= state->blocked_at_bytes && t != front_task(d) &&

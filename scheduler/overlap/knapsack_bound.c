@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     const dt_tasks *tasks;
     const int64_t *head_ns, *after_transfer_ns;
+    dt_known_idle idle;
     uint32_t *charged_to; /* by task: one transfer that cannot start before it ends, or DT_NONE */
     int64_t *charge_ns;   /* by transfer: the compute charged to it */
     dt_ranked *items, *spare;
@@ -149,6 +150,8 @@ static void try_targets(target_search *search, const release_list *compute, dt_h
          tries > 0 && candidates->count > 0; tries--) {
         uint32_t target = dt_heap_pop(candidates).task;
         int64_t finish_ns = compute_finish_ns(tasks, compute, search->head_ns[target]);
+        if (search->idle.until_ns <= search->head_ns[target])
+            finish_ns = dt_max(finish_ns, search->idle.finish_ns);
         int64_t most_idle_ns = tasks->items[target].transfer_ns + search->after_transfer_ns[target];
         if (finish_ns + most_idle_ns <= *bound_ns)
             continue;
@@ -173,14 +176,16 @@ static release_list list_compute(const dt_tasks *tasks, const int64_t *head_ns, 
     return compute;
 }
 
-dt_status dt_knapsack_bound(const dt_tasks *tasks, const int64_t *head_ns,
-                            const int64_t *after_transfer_ns, int64_t *bound_ns, dt_error *err)
+dt_status dt_knapsack_bound(const dt_bound_view *view, dt_known_idle idle, int64_t *bound_ns,
+                            dt_error *err)
 {
+    const dt_tasks *tasks = &view->tasks;
     dt_arena arena = {0};
     target_search search = {
         .tasks = tasks,
-        .head_ns = head_ns,
-        .after_transfer_ns = after_transfer_ns,
+        .head_ns = view->head_ns,
+        .after_transfer_ns = view->after_transfer_ns,
+        .idle = idle,
         .charged_to = DT_NEW(&arena, uint32_t, tasks->count),
         .charge_ns = DT_NEW(&arena, int64_t, tasks->count),
         .items = DT_NEW(&arena, dt_ranked, tasks->transfer_count),
@@ -188,7 +193,7 @@ dt_status dt_knapsack_bound(const dt_tasks *tasks, const int64_t *head_ns,
         .knapsacks = DT_NEW(&arena, knapsack, tasks->stream_count),
     };
     dt_heap candidates = {DT_NEW(&arena, dt_ranked, tasks->transfer_count), 0};
-    release_list compute = list_compute(tasks, head_ns, &arena);
+    release_list compute = list_compute(tasks, view->head_ns, &arena);
     bool failed = arena.failed;
     if (!failed)
         try_targets(&search, &compute, &candidates, bound_ns);

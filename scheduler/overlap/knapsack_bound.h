@@ -7,11 +7,15 @@
 #ifndef DT_SCHEDULER_OVERLAP_KNAPSACK_BOUND_H
 #define DT_SCHEDULER_OVERLAP_KNAPSACK_BOUND_H
 
-#include "scheduler/overlap/tasks.h"
+#include "scheduler/overlap/bound.h"
 
-/* Raises `*bound_ns` if it can. The arrays are by task: the earliest start, and the least time
- * after the end of its transfer. */
-dt_status dt_knapsack_bound(const dt_tasks *tasks, const int64_t *head_ns,
-                            const int64_t *after_transfer_ns, int64_t *bound_ns, dt_error *err);
+/* Compute and its idle time before `until_ns` take at least `finish_ns`. All zero says nothing. */
+typedef struct {
+    int64_t until_ns, finish_ns;
+} dt_known_idle;
+
+/* Raises `*bound_ns` if it can. */
+dt_status dt_knapsack_bound(const dt_bound_view *view, dt_known_idle idle, int64_t *bound_ns,
+                            dt_error *err);
 
 #endif

@@ -21,29 +21,32 @@ typedef struct {
     dt_random random;
 } walker;
 
-/* Moves a random task earlier along with the ancestors that it passes. In the mirror it moves later
- * with its descendants. */
-static void move_task(walker *w)
+void dt_move_task(const dt_tasks *tasks, const uint32_t *order, uint32_t from, uint32_t to,
+                  bool *is_dragged, uint32_t *result)
+{
+    memcpy(result, order, tasks->count * sizeof *order);
+    memset(is_dragged, 0, tasks->count * sizeof(bool));
+    is_dragged[order[dt_tasks_natural(tasks, from)]] = true;
+    uint32_t slot = from + 1;
+    for (int dragged = 0; dragged <= 1; dragged++) {
+        for (uint32_t position = from + 1; position-- > to;) {
+            uint32_t t = order[dt_tasks_natural(tasks, position)];
+            if (is_dragged[t] == dragged)
+                result[dt_tasks_natural(tasks, --slot)] = t;
+            else if (!dragged)
+                DT_EACH (earlier, tasks->before, t)
+                    is_dragged[*earlier] = true;
+        }
+    }
+}
+
+static void move_random_task(walker *w)
 {
     const dt_tasks *tasks = w->directions[dt_random_below(&w->random, 2)];
     uint32_t from = 1 + (uint32_t)dt_random_below(&w->random, tasks->count - 1);
     int64_t reach = dt_min(from, INT64_C(2) << dt_random_below(&w->random, 7));
     uint32_t to = from - 1 - (uint32_t)dt_random_below(&w->random, (uint64_t)reach);
-    const uint32_t *order = w->current.order;
-    memcpy(w->trial.order, order, tasks->count * sizeof *order);
-    memset(w->is_dragged, 0, tasks->count * sizeof(bool));
-    w->is_dragged[order[dt_tasks_natural(tasks, from)]] = true;
-    uint32_t slot = from + 1;
-    for (int dragged = 0; dragged <= 1; dragged++) {
-        for (uint32_t position = from + 1; position-- > to;) {
-            uint32_t t = order[dt_tasks_natural(tasks, position)];
-            if (w->is_dragged[t] == dragged)
-                w->trial.order[dt_tasks_natural(tasks, --slot)] = t;
-            else if (!dragged)
-                DT_EACH (earlier, tasks->before, t)
-                    w->is_dragged[*earlier] = true;
-        }
-    }
+    dt_move_task(tasks, w->current.order, from, to, w->is_dragged, w->trial.order);
 }
 
 /* Time over the best step plus memory over the goal, each as a share. */
@@ -62,7 +65,7 @@ static void run_cycle(walker *w, int64_t moves, int64_t goal_bytes, int64_t limi
     dt_candidate_copy(tasks, best, &w->current);
     double heat = (double)(1 << dt_random_below(&w->random, 4)) / (double)tasks->count;
     for (int64_t left = moves; left > 0; left--) {
-        move_task(w);
+        move_random_task(w);
         w->trial.step_ns = dt_scorer_step(w->scorer, w->trial.order);
         w->trial.peak_bytes = 0;
         double allowed = badness(&w->current, best->step_ns, goal_bytes) +

@@ -11,4 +11,10 @@ dt_status dt_min_peak_order(const dt_tasks *tasks, const dt_tasks *mirror, int64
                             int64_t budget_tasks, uint32_t *order, int64_t *peak_bytes,
                             dt_error *err);
 
+/* An order that was chosen for its peak is arbitrary elsewhere. It may put every all-reduce behind
+ * the peak, and a pass with it as the reference could not bring one back, because its wait would
+ * stay behind. So this runs transfers early where they free what they allocate, which never raises
+ * the peak. */
+dt_status dt_min_peak_straighten(const dt_tasks *tasks, uint32_t *order, dt_error *err);
+
 #endif

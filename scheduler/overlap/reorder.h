@@ -2,12 +2,14 @@
  *
  * dt_reorder() is the way in. It folds the nodes into tasks (tasks.h), finds an order that fits
  * (min_peak.h), and searches from there (search.h). The search is mostly passes of list scheduling
- * (dispatch.h), which take tasks by urgency (urgency.h) as memory allows (memory_guard.h). Then it
- * moves single tasks (local_search.h), and adds slack against wrong estimates (slack.h).
+ * (dispatch.h), which take tasks by urgency (urgency.h) as memory allows (memory_guard.h). Where
+ * memory holds the step back, it works its way up from the lowest limit (tight.h). Then it moves
+ * single tasks (local_search.h), and adds slack against wrong estimates (slack.h).
  * candidate.h scores an order, and bound.h says how much faster any order could be. */
 #ifndef DT_SCHEDULER_OVERLAP_REORDER_H
 #define DT_SCHEDULER_OVERLAP_REORDER_H
 
+#include "core/base/options.h"
 #include "scheduler/sim/simulate.h"
 
 /* The orders of a job get their slack last, once all ranks agree. With DT_ONLY_SLACK, `start` must
@@ -29,6 +31,13 @@ typedef struct {
  * result has the lowest peak found. `order` must not be `start`. `with_more_memory` may be NULL. */
 dt_status dt_reorder(const dt_simulator *simulator, const dt_reorder_goal *goal, uint32_t *order,
                      dt_score *score, dt_with_more_memory *with_more_memory, dt_error *err);
+
+/* The same from the graph's own order, for a plan that has that order's score and its limit. It
+ * also finds the plan's lower bound, which holds for orders within the limit. */
+dt_status dt_reorder_plan(const dt_simulator *simulator, const dt_options *options, dt_plan *plan,
+                          dt_error *err);
+/* Only that bound, for a plan whose order is given, scored and within its limit. */
+dt_status dt_bound_plan(const dt_simulator *simulator, dt_plan *plan, dt_error *err);
 
 /* Returns DT_ERR_INFEASIBLE. `whose` names the peak, as in "the order's peak". */
 dt_status dt_refuse_limit(const dt_simulator *simulator, const uint32_t *order, int64_t peak_bytes,

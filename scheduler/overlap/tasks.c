@@ -164,7 +164,8 @@ static void list_buffers(const dt_simulator *simulator, dt_tasks *tasks, dt_aren
         bool is_kept = storage->is_kept || !listed_by[s];
         bool is_gone_before_tasks = !is_kept && dt_lists_length(tasks->users, s) == 0;
         bool is_given = graph->nodes[storage->owner].is_input && !is_gone_before_tasks;
-        tasks->buffers[s] = (dt_buffer){storage->size_bytes, is_given, is_kept};
+        tasks->buffers[s] =
+            (dt_buffer){storage->size_bytes, is_given, is_kept, dt_lists_length(tasks->users, s)};
         tasks->start_bytes += is_given ? storage->size_bytes : 0;
         tasks->end_bytes += is_kept ? storage->size_bytes : 0;
     }
@@ -181,8 +182,11 @@ static bool build(const dt_simulator *simulator, dt_task_rules rules, dt_arena *
         .last_transfer = DT_NONE,
         .needs = dt_precedence_list(simulator, rules.is_cautious, scratch),
     };
+    dt_lists stated =
+        rules.is_cautious ? dt_precedence_list(simulator, false, scratch) : builder.needs;
     if (scratch->failed)
         return false;
+    tasks->is_cautious = builder.needs.starts[graph->node_count] > stated.starts[graph->node_count];
     size_t most_tasks = (size_t)simulator->order_length + graph->collective_count;
     size_t most_edges =
         (size_t)builder.needs.starts[graph->node_count] + 2 * (size_t)graph->collective_count;
@@ -238,8 +242,8 @@ dt_status dt_tasks_mirror(const dt_tasks *tasks, dt_arena *arena, dt_tasks *out,
     mirror.end_bytes = tasks->start_bytes;
     for (uint32_t b = 0; b < tasks->buffer_count; b++) {
         const dt_buffer *buffer = &tasks->buffers[b];
-        mirror.buffers[b] =
-            (dt_buffer){buffer->size_bytes, buffer->is_live_at_end, buffer->is_live_at_start};
+        mirror.buffers[b] = (dt_buffer){buffer->size_bytes, buffer->is_live_at_end,
+                                        buffer->is_live_at_start, buffer->user_count};
     }
     /* A transfer's first wait starts it in the mirror; further waits only lose a constraint. */
     for (uint32_t t = 0; t < tasks->count; t++) {

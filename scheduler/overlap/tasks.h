@@ -12,6 +12,7 @@
 typedef struct {
     int64_t size_bytes;
     bool is_live_at_start, is_live_at_end;
+    uint32_t user_count;
 } dt_buffer;
 
 typedef struct {
@@ -26,6 +27,7 @@ typedef struct {
     const dt_task *forward_items; /* `items`, or for a mirror those of the original */
     dt_contention contention;     /* its wire times are by task, forwards */
     const dt_link *links;         /* by stream */
+    bool is_cautious;             /* some dependency is there only by the cautious rules */
     bool has_fixed_transfers;     /* dependencies chain all transfers in their given order */
     dt_lists nodes; /* by task; list number `count` has the nodes that come before any task */
 } dt_tasks;
@@ -49,6 +51,39 @@ dt_status dt_tasks_mirror(const dt_tasks *tasks, dt_arena *arena, dt_tasks *out,
 static inline uint32_t dt_tasks_natural(const dt_tasks *tasks, uint32_t position)
 {
     return tasks->is_mirror ? tasks->count - 1 - position : position;
+}
+
+/* Runs `task`, and returns the bytes that are live meanwhile. `users_seen` is by buffer. */
+static inline int64_t dt_tasks_use_buffers(const dt_tasks *tasks, uint32_t task,
+                                           uint32_t *users_seen, int64_t *live_bytes)
+{
+    int64_t during_bytes = *live_bytes;
+    int64_t freed_bytes = 0;
+    DT_EACH (b, tasks->uses, task) {
+        const dt_buffer *buffer = &tasks->buffers[*b];
+        uint32_t seen = users_seen[*b]++;
+        during_bytes += buffer->size_bytes * ((seen == 0) & !buffer->is_live_at_start);
+        freed_bytes +=
+            buffer->size_bytes * ((seen + 1 == buffer->user_count) & !buffer->is_live_at_end);
+    }
+    *live_bytes = during_bytes - freed_bytes;
+    return during_bytes;
+}
+
+/* Takes that back in `users_seen`. */
+static inline void dt_tasks_unuse_buffers(const dt_tasks *tasks, uint32_t task,
+                                          uint32_t *users_seen)
+{
+    DT_EACH (b, tasks->uses, task)
+        users_seen[*b]--;
+}
+
+static inline int64_t dt_tasks_own_bytes(const dt_tasks *tasks, uint32_t task)
+{
+    int64_t bytes = 0;
+    DT_EACH (b, tasks->uses, task)
+        bytes += tasks->buffers[*b].size_bytes;
+    return bytes;
 }
 
 /* Copies an order, reversed for a mirror, so it converts both to and from the mirror's order. */

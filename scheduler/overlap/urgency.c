@@ -75,7 +75,34 @@ static void find_gates(dt_urgency *urgency, const dt_tasks *tasks)
     }
 }
 
-void dt_urgency_open_with_short_transfers(dt_urgency *urgency, const dt_tasks *tasks, int share)
+/* The share of its time that compute would idle if only the other streams' openers gave it work. */
+static double idle_share(const dt_urgency *urgency, const dt_tasks *tasks, uint32_t count,
+                         uint32_t own_stream)
+{
+    double idle = 1;
+    for (uint32_t stream = 1; stream < tasks->stream_count; stream++) {
+        int64_t unlocked_ns = 0;
+        int64_t transfer_ns = 1;
+        for (uint32_t k = 0; k < count && stream != own_stream; k++) {
+            uint32_t t = urgency->openers[k].task;
+            unlocked_ns += tasks->items[t].stream == stream ? urgency->unlocked_ns[t] : 0;
+            transfer_ns += tasks->items[t].stream == stream ? tasks->items[t].transfer_ns : 0;
+        }
+        idle -= (double)unlocked_ns / (double)transfer_ns;
+    }
+    return idle > 0 ? idle : 0;
+}
+
+/* The most compute for their time first. Those that are about equal stay as they are. */
+static void sort_by_yield(dt_urgency *urgency, const dt_tasks *tasks, uint32_t count)
+{
+    for (dt_ranked *it = urgency->openers; it < urgency->openers + count; it++)
+        it->key = -urgency->unlocked_ns[it->task] / (tasks->items[it->task].transfer_ns / 16 + 1);
+    dt_ranked_sort(urgency->openers, urgency->spare, count);
+}
+
+void dt_urgency_open_with_short_transfers(dt_urgency *urgency, const dt_tasks *tasks, int share,
+                                          bool counts_other_streams)
 {
     find_gates(urgency, tasks);
     int64_t *tail_ns = urgency->tail_ns;
@@ -98,12 +125,17 @@ void dt_urgency_open_with_short_transfers(dt_urgency *urgency, const dt_tasks *t
     }
     if (target == DT_NONE)
         return;
-    int64_t uncovered_ns = tasks->items[target].transfer_ns * share / 8;
+    uint32_t stream = tasks->items[target].stream;
+    double idle = counts_other_streams ? idle_share(urgency, tasks, count, stream) : 1;
+    if (counts_other_streams)
+        sort_by_yield(urgency, tasks, count);
+    int64_t uncovered_ns = (int64_t)((double)tasks->items[target].transfer_ns * idle) * share / 8;
     bool changed = false;
     for (uint32_t k = 0; k < count && uncovered_ns > 0; k++) {
         uint32_t t = urgency->openers[k].task;
-        int64_t gain_ns = urgency->unlocked_ns[t] - tasks->items[t].transfer_ns;
-        if (t == target || tasks->items[t].stream != tasks->items[target].stream || gain_ns <= 0)
+        int64_t gain_ns =
+            urgency->unlocked_ns[t] - (int64_t)((double)tasks->items[t].transfer_ns * idle);
+        if (t == target || tasks->items[t].stream != stream || gain_ns <= 0)
             continue;
         changed |= tail_ns[t] <= tail_ns[target];
         tail_ns[t] = dt_max(tail_ns[t], tail_ns[target] + 1);

@@ -28,7 +28,9 @@ void dt_urgency_from_order(dt_urgency *urgency, const dt_tasks *tasks, const uin
 
 /* When the step opens with a long transfer, compute has nothing to do. This puts short transfers
  * that each unlock more compute than they take in front of it, as Johnson's rule for two machines
- * does, until `share` eighths of it are covered. */
-void dt_urgency_open_with_short_transfers(dt_urgency *urgency, const dt_tasks *tasks, int share);
+ * does, until `share` eighths of it are covered. With `counts_other_streams`, a transfer need only
+ * unlock what the other streams leave uncovered meanwhile. */
+void dt_urgency_open_with_short_transfers(dt_urgency *urgency, const dt_tasks *tasks, int share,
+                                          bool counts_other_streams);
 
 #endif

@@ -176,6 +176,8 @@ def judge_quality(verdict: Verdict, cases: list[Case]) -> None:
     verdict.at_most("Step / referee's bound, own peak: mean", tight, 1.02, "simulated")
     roomy = mean(case.roomy.step_us / case.bound_us for case in cases)
     verdict.at_most("Step / referee's bound, +25% memory: mean", roomy, 1.01, "simulated")
+    gap = max(case.tight.step_us / case.tight.own_bound_us for case in cases)
+    verdict.at_most("Step / own bound, own peak: worst", gap, 1.015, "simulated")
     gap = max(case.roomy.step_us / case.roomy.own_bound_us for case in cases)
     verdict.at_most("Step / own bound, +25% memory: worst", gap, 1.02, "simulated")
     for scale in COLLECTIVE_SCALES:

@@ -189,7 +189,7 @@ START_TEST(the_bound_holds_and_the_search_mostly_finds_the_optimum)
     for (uint64_t seed = 0; seed < GRAPHS; seed++) {
         scheduled s = schedule_contended(seed, 5 + seed % 4);
         optima best = exhaustive_optima(s.graph, s.costs, s.plan->limit_bytes);
-        ck_assert_msg(s.plan->lower_bound_ns <= best.step_ns, "seed %" PRIu64, seed);
+        ck_assert_msg(s.plan->lower_bound_ns <= best.step_within_limit_ns, "seed %" PRIu64, seed);
         optimal_count += s.plan->score.step_ns <= best.step_within_limit_ns + 2; /* rounding */
         release(&s);
     }

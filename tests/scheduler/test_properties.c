@@ -67,14 +67,42 @@ START_TEST(the_bound_never_exceeds_the_optimum_and_the_search_mostly_finds_it)
     for (uint64_t seed = 0; seed < GRAPHS; seed++) {
         scheduled s = must_schedule(random_graph(seed, 5 + seed % 4), NULL);
         optima best = exhaustive_optima(s.graph, s.costs, s.plan->limit_bytes);
-        ck_assert_msg(s.plan->lower_bound_ns <= best.step_ns, "seed %" PRIu64, seed);
+        ck_assert_msg(s.plan->lower_bound_ns <= best.step_within_limit_ns, "seed %" PRIu64, seed);
         ck_assert_int_ge(s.plan->score.step_ns, best.step_within_limit_ns);
         optimal_count += s.plan->score.step_ns == best.step_within_limit_ns;
-        tight_count += s.plan->lower_bound_ns == best.step_ns;
+        tight_count += s.plan->lower_bound_ns >= best.step_ns;
         release(&s);
     }
     ck_assert_int_ge(optimal_count, GRAPHS * 99 / 100);
     ck_assert_int_ge(tight_count, GRAPHS * 95 / 100);
+}
+END_TEST
+
+/* From the least limit that any order meets, up to the peak of the fastest order. */
+START_TEST(the_bound_holds_within_any_limit_and_often_shows_what_it_costs)
+{
+    int costly_count = 0;
+    int raised_count = 0;
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        uint32_t size = 5 + (uint32_t)(seed % 3);
+        scheduled roomy = schedule_graph(random_graph(seed, size), "+10000%", "0");
+        int64_t least_bytes = exhaustive_optima(roomy.graph, roomy.costs, 0).peak_bytes;
+        int64_t spare_bytes = roomy.plan->score.peak_bytes - least_bytes;
+        for (int thirds = 0; thirds < 3 && spare_bytes > 0; thirds++) {
+            char limit[32];
+            (void)snprintf(limit, sizeof limit, "%" PRId64, least_bytes + spare_bytes * thirds / 3);
+            scheduled s = schedule_graph(random_graph(seed, size), limit, "0");
+            assert_ok(s.status, s.err);
+            optima best = exhaustive_optima(s.graph, s.costs, s.plan->limit_bytes);
+            ck_assert_msg(s.plan->lower_bound_ns <= best.step_within_limit_ns, "seed %" PRIu64,
+                          seed);
+            costly_count += best.step_within_limit_ns > best.step_ns;
+            raised_count += s.plan->lower_bound_ns > best.step_ns;
+            release(&s);
+        }
+        release(&roomy);
+    }
+    ck_assert_int_gt(raised_count, costly_count / 4);
 }
 END_TEST
 
@@ -177,6 +205,7 @@ Suite *test_suite(void)
     tcase_add_test(tcase, the_validator_and_the_simulator_agree_on_the_peak);
     tcase_add_test(tcase, the_critical_path_is_as_long_as_the_step);
     tcase_add_test(tcase, the_bound_never_exceeds_the_optimum_and_the_search_mostly_finds_it);
+    tcase_add_test(tcase, the_bound_holds_within_any_limit_and_often_shows_what_it_costs);
     tcase_add_test(tcase, the_bound_never_exceeds_the_optimum_of_a_flow_shop);
     tcase_add_test(tcase, the_smallest_peak_of_a_small_graph_is_reached);
     tcase_add_test(tcase, the_peak_that_a_refusal_names_can_be_asked_for);

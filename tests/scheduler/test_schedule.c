@@ -151,6 +151,22 @@ START_TEST(memory_is_blamed_only_when_more_would_help)
 }
 END_TEST
 
+/* The gather takes 50, and only `mm` can run meanwhile. Its result does not fit beside `use`. */
+START_TEST(the_bound_counts_what_cannot_fit_before_the_peak)
+{
+    scheduled s =
+        must_schedule(make_graph(KEPT("x", 1) SEND("c", "x", 50, 10) WAIT("w", "c")
+                                     WORK("use", "'w'", 5, 100) WORK("t", "'use'", 1, 1)
+                                         WORK("mm", "'x'", 40, 20) WORK("z", "'t','mm'", 1, 1) END,
+                                 ""),
+                      _i ? ROOMY : NULL);
+    ck_assert_int_eq(s.plan->score.step_ns, _i ? 57000 : 97000);
+    ck_assert_int_eq(s.plan->lower_bound_ns, s.plan->score.step_ns);
+    ck_assert_int_eq(s.plan->bound_needs_limit, !_i);
+    release(&s);
+}
+END_TEST
+
 #define TWO_BIG_TEMPORARIES                                                                        \
     KEPT("x", 1)                                                                                   \
     WORK("big1", "'x'", 1, 100)                                                                    \
@@ -228,6 +244,7 @@ Suite *test_suite(void)
     tcase_add_test(tcase, a_deep_model_does_not_prefetch_more_than_it_needs);
     tcase_add_test(tcase, a_collective_gets_all_the_slack_that_is_free);
     tcase_add_loop_test(tcase, spare_memory_buys_slack, 0, 2);
+    tcase_add_loop_test(tcase, the_bound_counts_what_cannot_fit_before_the_peak, 0, 2);
     tcase_add_loop_test(tcase, memory_is_blamed_only_when_more_would_help, 0, 2);
     tcase_add_test(tcase, a_graph_without_collectives_keeps_its_order);
     tcase_add_test(tcase, a_lower_limit_gets_a_lower_peak);

@@ -2,8 +2,11 @@
 #include "core/base/heap.h"
 #include "core/base/tournament.h"
 #include "scheduler/overlap/candidate.h"
+#include "scheduler/overlap/cut.h"
 #include "scheduler/overlap/jackson.h"
 #include "scheduler/overlap/memory_guard.h"
+#include "scheduler/overlap/min_peak.h"
+#include "scheduler/overlap/sweep.h"
 #include "tests/scheduler/fixture.h"
 #include "tests/support/random_graph.h"
 
@@ -189,11 +192,99 @@ START_TEST(jacksons_rule_interrupts_for_a_longer_tail)
 }
 END_TEST
 
+static void assert_valid(problem *p, const uint32_t *order, int64_t limit_bytes)
+{
+    uint32_t nodes[MAX_TASKS];
+    dt_tasks_expand(&p->directions[0], order, nodes);
+    limit_bytes = dt_max(limit_bytes, p->simulator.input_bytes);
+    assert_ok(
+        dt_validate(p->s.graph, nodes, p->simulator.order_length, limit_bytes, NULL, &p->s.err),
+        p->s.err);
+}
+
+static int64_t live_bytes_at(const dt_tasks *tasks, const uint32_t *order, uint32_t pivot,
+                             dt_arena *arena)
+{
+    uint32_t *users_seen = DT_NEW(arena, uint32_t, tasks->buffer_count);
+    int64_t live_bytes = tasks->start_bytes;
+    while (*order != pivot)
+        (void)dt_tasks_use_buffers(tasks, *order++, users_seen, &live_bytes);
+    return dt_tasks_use_buffers(tasks, pivot, users_seen, &live_bytes);
+}
+
+START_TEST(the_best_cut_is_reached_and_no_order_holds_less)
+{
+    for (uint64_t seed = 0, state = 0; seed < SEEDS; seed++) {
+        problem p;
+        set_up(&p, seed);
+        const dt_tasks *tasks = &p.directions[0];
+        dt_cut cut = dt_cut_new(tasks, &p.arena);
+        for (uint32_t pivot = 0; pivot < tasks->count; pivot++) {
+            uint32_t order[MAX_TASKS];
+            uint32_t best[MAX_TASKS];
+            shuffle(tasks, &state, order);
+            dt_cut_start(&cut, pivot);
+            int64_t least_bytes = dt_cut_least(&cut, 1, NULL);
+            dt_cut_apply(&cut, order, best);
+            assert_valid(&p, best, DT_UNLIMITED);
+            ck_assert_int_eq(live_bytes_at(tasks, best, pivot, &p.arena), least_bytes);
+            ck_assert_int_ge(live_bytes_at(tasks, order, pivot, &p.arena), least_bytes);
+        }
+        tear_down(&p);
+    }
+}
+END_TEST
+
+START_TEST(straightening_never_raises_the_peak)
+{
+    for (uint64_t seed = 0, state = 0; seed < SEEDS; seed++) {
+        problem p;
+        set_up(&p, seed);
+        dt_scorer scorer = dt_scorer_new(&p.directions[0], &p.arena);
+        for (int k = 0; k < 20; k++) {
+            uint32_t order[MAX_TASKS];
+            shuffle(&p.directions[0], &state, order);
+            int64_t peak_bytes = dt_scorer_peak(&scorer, order);
+            assert_ok(dt_min_peak_straighten(&p.directions[0], order, &p.s.err), p.s.err);
+            assert_valid(&p, order, peak_bytes);
+        }
+        tear_down(&p);
+    }
+}
+END_TEST
+
+START_TEST(a_sweep_stays_within_its_limit_and_mostly_gains)
+{
+    int gain_count = 0;
+    for (uint64_t seed = 0; seed < SEEDS; seed++) {
+        problem p;
+        set_up(&p, seed);
+        const dt_tasks *tasks = &p.directions[_i];
+        dt_scorer scorer = dt_scorer_new(&p.directions[0], &p.arena);
+        uint32_t order[MAX_TASKS];
+        uint32_t oriented[MAX_TASKS];
+        shuffle(&p.directions[0], &(uint64_t){seed}, order);
+        int64_t step_ns = dt_scorer_step(&scorer, order);
+        const dt_sweep_rules rules = {.limit_bytes = dt_scorer_peak(&scorer, order)};
+        dt_tasks_orient(tasks, order, oriented);
+        dt_sweep(dt_sweeper_new(tasks, &p.arena), tasks, rules, oriented);
+        dt_tasks_orient(tasks, oriented, order);
+        assert_valid(&p, order, rules.limit_bytes);
+        gain_count += dt_scorer_step(&scorer, order) < step_ns;
+        tear_down(&p);
+    }
+    ck_assert_int_ge(gain_count, SEEDS * 3 / 4);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     TCase *tcase = tcase_create("tasks");
     tcase_add_test(tcase, any_order_of_tasks_scores_as_its_nodes_do);
     tcase_add_loop_test(tcase, guard_allows_exactly_the_moves_that_fit, 0, 2);
+    tcase_add_test(tcase, the_best_cut_is_reached_and_no_order_holds_less);
+    tcase_add_test(tcase, straightening_never_raises_the_peak);
+    tcase_add_loop_test(tcase, a_sweep_stays_within_its_limit_and_mostly_gains, 0, 2);
     tcase_add_test(tcase, the_sort_is_stable_and_agrees_with_the_heap);
     tcase_add_test(tcase, the_tournament_finds_the_earliest_of_any_times);
     tcase_add_test(tcase, jacksons_rule_interrupts_for_a_longer_tail);
