@@ -114,7 +114,7 @@ static dt_status rewrite_stage(const rewriting *r, uint32_t stage, int depth,
     const dt_recompute_rules rules = {
         .in_flight = is_least ? (r->stages->count - stage + ranks - 1) / ranks
                               : (in_flight_percent(r, stage, depth) + 50) / 100};
-    dt_recomputer it = {.coster = r->inputs.coster};
+    dt_recomputer it = {.coster = r->inputs.coster, .is_quick = true};
     dt_status status = dt_recomputer_open(&it, &r->stages->items[stage], rules, err);
     if (status == DT_OK)
         status = choose(&it, fewer_bytes, out, digest, err);
@@ -234,7 +234,7 @@ dt_status dt_recompute_job(const dt_step_search *search, dt_stages *stages, dt_o
 
 void dt_recomputed_job_free(dt_recomputed_job *job, dt_stages *stages)
 {
-    if (job->earlier)
+    if (stages && job->earlier)
         stages->items = job->earlier;
     for (uint32_t s = 0; s < job->stage_count; s++)
         dt_rewritten_stage_free(&job->stages[s].graphs);

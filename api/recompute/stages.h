@@ -33,7 +33,7 @@ typedef struct {
  * DT_ERR_INFEASIBLE names the least cap that fits. Free the result whatever the status. */
 dt_status dt_recompute_job(const dt_step_search *search, dt_stages *stages, dt_options *options,
                            dt_recomputed_job *out, dt_error *err);
-/* Gives the stages their own graphs back. */
+/* Gives `stages`, which may be NULL, their own graphs back. */
 void dt_recomputed_job_free(dt_recomputed_job *job, dt_stages *stages);
 
 /* Writes the member "recomputation" of the open object. */

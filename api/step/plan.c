@@ -272,8 +272,9 @@ dt_status dt_planned_step_make(const char *path, const dt_options *options, dt_p
     dt_status status = plan(path, dt_options_text(options, "microbatches"), job, err);
     if (status == DT_OK)
         return dt_files_check_stages(&job->files, &job->stages, &job->options, err);
-    if (status == DT_ERR_INFEASIBLE && !job->may_recompute && !job->is_for_training)
-        dt_error_append(err, "; --recompute may fit it");
+    if (status == DT_ERR_INFEASIBLE && !job->may_recompute)
+        dt_error_append(err, "; %s may fit it",
+                        job->is_for_training ? "recompute=True" : "--recompute");
     dt_error_prefix(err, "%s", path);
     return status;
 }

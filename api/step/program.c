@@ -5,20 +5,26 @@
 
 #include "scheduler/rewrite/effects.h"
 
-typedef struct {
-    const dt_graph *graph; /* the stage's forward or backward */
-    uint32_t node;
-} traced_node;
+/* The runtime has the stage as it was traced, before any recomputation was added. */
+static dt_traced_node trace_back(const dt_planned_step *job, uint32_t s, bool is_backward,
+                                 uint32_t i)
+{
+    const dt_stage_graphs *stage = &job->stages.items[s];
+    if (job->recomputed.stages && job->recomputed.stages[s].graphs.stage.forward)
+        return job->recomputed.stages[s].graphs.origins[is_backward][i];
+    return (dt_traced_node){is_backward ? stage->backward : stage->forward, i};
+}
 
 /* By node of the stage's joint graph. A saved tensor is the forward's. NULL when out of memory. */
-static traced_node *list_origins(const dt_stage_graphs *stage, const dt_split_graphs *split,
-                                 dt_arena *arena)
+static dt_traced_node *list_origins(const dt_planned_step *job, uint32_t s, dt_arena *arena)
 {
-    traced_node *origins = DT_NEW(arena, traced_node, split->joint->node_count);
+    const dt_stage_graphs *stage = &job->stages.items[s];
+    const dt_split_graphs *split = &job->step.search.caches[s].hoisting.split;
+    dt_traced_node *origins = DT_NEW(arena, dt_traced_node, split->joint->node_count);
     for (uint32_t i = 0; origins && i < stage->backward->node_count; i++)
-        origins[split->from_backward[i]] = (traced_node){stage->backward, i};
+        origins[split->from_backward[i]] = trace_back(job, s, true, i);
     for (uint32_t i = 0; origins && i < stage->forward->node_count; i++)
-        origins[split->from_forward[i]] = (traced_node){stage->forward, i};
+        origins[split->from_forward[i]] = trace_back(job, s, false, i);
     return origins;
 }
 
@@ -36,7 +42,7 @@ static bool is_temporary(const dt_graph *graph, uint32_t i)
     return found;
 }
 
-static void write_arguments(traced_node origin, dt_writer *writer)
+static void write_arguments(dt_traced_node origin, dt_writer *writer)
 {
     const dt_node *node = &origin.graph->nodes[origin.node];
     dt_write_array(writer, "arguments");
@@ -45,7 +51,7 @@ static void write_arguments(traced_node origin, dt_writer *writer)
     dt_write_array_end(writer);
 }
 
-static void write_node(const dt_planned_step *job, uint32_t s, uint32_t i, traced_node origin,
+static void write_node(const dt_planned_step *job, uint32_t s, uint32_t i, dt_traced_node origin,
                        dt_writer *writer)
 {
     static const char *const roles[] = {
@@ -60,7 +66,7 @@ static void write_node(const dt_planned_step *job, uint32_t s, uint32_t i, trace
     dt_write_string(writer, "name", node->name);
     dt_write_string(writer, "role", roles[it->role]);
     dt_write_string(writer, "graph",
-                    origin.graph == job->stages.items[s].forward ? "forward" : "backward");
+                    origin.graph == trace_back(job, s, false, 0).graph ? "forward" : "backward");
     dt_write_string(writer, "origin", origin.graph->nodes[origin.node].name);
     dt_write_bool(writer, "once", dt_phase_runs_once(it->phase));
     dt_write_bool(writer, "temporary", is_temporary(template->graph, i));
@@ -111,7 +117,7 @@ static void write_pieces(const dt_phase_body *body, dt_writer *writer)
     }
 }
 
-static void write_stage(const dt_planned_step *job, uint32_t s, const traced_node *origins,
+static void write_stage(const dt_planned_step *job, uint32_t s, const dt_traced_node *origins,
                         dt_writer *writer)
 {
     const dt_variant *variant = job->step.outline->variants[s];
@@ -141,8 +147,8 @@ static void write_order(const dt_interleaving *planned, uint32_t rank, dt_writer
 }
 
 typedef struct {
-    dt_planned_step job;   /* first, since the files' result points to it */
-    traced_node **origins; /* by stage */
+    dt_planned_step job;      /* first, since the files' result points to it */
+    dt_traced_node **origins; /* by stage */
     dt_arena arena;
 } training;
 
@@ -166,15 +172,14 @@ static dt_status plan(const char *job_path, const dt_options *options, training 
                       dt_error *err)
 {
     DT_TRY(dt_planned_step_check_options(options, err));
-    if (dt_option_is_on(options, "recompute"))
-        return DT_BAD_INPUT(err, "train_step() cannot choose what to recompute; checkpoint the "
-                                 "model's layers instead");
+    if (it->job.measurements && dt_option_is_on(options, "recompute"))
+        return DT_BAD_INPUT(err, "measured times cannot be used with recompute, since another "
+                                 "choice has other pieces");
     DT_TRY(dt_planned_step_make(job_path, options, &it->job, err));
     const dt_stages *stages = &it->job.stages;
-    it->origins = DT_NEW(&it->arena, traced_node *, stages->count);
+    it->origins = DT_NEW(&it->arena, dt_traced_node *, stages->count);
     for (uint32_t s = 0; it->origins && s < stages->count; s++)
-        it->origins[s] = list_origins(&stages->items[s],
-                                      &it->job.step.search.caches[s].hoisting.split, &it->arena);
+        it->origins[s] = list_origins(&it->job, s, &it->arena);
     if (it->arena.failed)
         return DT_NO_MEMORY(err);
     return dt_deliver(&it->job.files, write_training, json, err);

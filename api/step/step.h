@@ -13,7 +13,7 @@
 /* Starts zeroed, and must not move. */
 typedef struct {
     const char *measurements; /* an input: the JSON of calibration.h, or NULL */
-    bool is_for_training;     /* likewise: train_step() runs the plan, on the traced nodes */
+    bool is_for_training;     /* likewise: messages are for a caller of train_step() */
     dt_options options;       /* the caller's, with the job's hardware where they name none */
     dt_stages stages;
     bool may_recompute;

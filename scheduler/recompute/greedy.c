@@ -287,11 +287,11 @@ void dt_recompute_moves_free(dt_recompute_moves *moves)
 
 /* The dearest of the first `count` moves that freed no more than there is to spare, and that is
  * cheaper than `tried`, or as dear and earlier. NULL if there is none. */
-static const dt_recompute_move *next_to_undo(const dt_recompute_move *moves, size_t count,
+static const dt_recompute_move *next_to_undo(const dt_recompute_move *all, size_t count,
                                              int64_t spare_bytes, const dt_recompute_move *tried)
 {
     const dt_recompute_move *dearest = NULL;
-    for (const dt_recompute_move *it = moves + 1; it < moves + count; it++)
+    for (const dt_recompute_move *it = all + 1; it < all + count; it++)
         if (it->price > 0 && it[-1].peak_bytes - it->peak_bytes <= spare_bytes &&
             (!tried || it->price < tried->price || (it->price == tried->price && it < tried)) &&
             (!dearest || it->price >= dearest->price))

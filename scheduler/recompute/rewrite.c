@@ -49,6 +49,7 @@ static dt_node *copy_node(rewriter *r, const dt_graph *source, uint32_t i, uint3
     if (map[i] == DT_NONE)
         return NULL;
     dt_node *copy = &r->composer.graph->nodes[map[i]];
+    r->out->origins[r->out->stage.forward != NULL][map[i]] = (dt_traced_node){source, i};
     copy->is_stored = false;
     for (uint32_t k = 0; k < copy->output_count; k++)
         if (source->nodes[i].outputs[k].view_of != DT_NONE)
@@ -206,6 +207,8 @@ dt_status dt_recompute_rewrite(const dt_sketch *sketch, bool frees_gradients,
         .old_input = new_map(&out->arena, old->forward->node_count, DT_NONE),
         .sharer = new_map(&out->arena, old->forward->storage_count, DT_NONE),
     };
+    out->origins[0] = DT_NEW(&out->arena, dt_traced_node, old->forward->node_count);
+    out->origins[1] = DT_NEW(&out->arena, dt_traced_node, sketch->length);
     if (out->arena.failed)
         return DT_NO_MEMORY(err);
     DT_TRY(build_forward(&r, err));

@@ -5,9 +5,16 @@
 
 #include "scheduler/recompute/sketch.h"
 
+typedef struct {
+    const dt_graph *graph; /* a stage's forward or backward */
+    uint32_t node;
+} dt_traced_node;
+
 /* Starts zeroed. Borrows shapes and attributes from the stage that it was made of. */
 typedef struct {
     dt_stage_graphs stage;
+    /* By node of the forward, and of the backward: what it copies. Zeroed for a saved tensor. */
+    dt_traced_node *origins[2];
     int64_t outside_bytes; /* that last through the backward, and are none of its inputs */
     dt_arena arena;
 } dt_rewritten_stage;

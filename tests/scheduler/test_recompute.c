@@ -90,7 +90,7 @@ START_TEST(any_choice_in_any_order_computes_what_the_stage_did)
         dt_random random = {seed};
         dt_rewritten_stage rewritten[2] = {0};
         for (int round = 0; round < 2; round++) {
-            dt_recomputer it = {.coster = &given_costs};
+            dt_recomputer it = {.coster = &given_costs, .is_quick = true};
             dt_error err;
             assert_ok(dt_recomputer_open(&it, round ? &rewritten[0].stage : &stage.graphs,
                                          (dt_recompute_rules){.in_flight = (int64_t)seed % 3},
@@ -114,7 +114,7 @@ START_TEST(the_least_peak_that_is_named_fits_as_a_cap)
     for (uint64_t seed = 0; seed < 150; seed++) {
         random_stage stage;
         make_stage(seed, &stage);
-        dt_recomputer it = {.coster = &given_costs};
+        dt_recomputer it = {.coster = &given_costs, .is_quick = true};
         dt_recompute_figures least;
         dt_recompute_figures again;
         dt_rewritten_stage rewritten = {0};

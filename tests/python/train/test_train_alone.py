@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -352,6 +353,25 @@ def test_bad_batches_are_refused_by_name():
 def test_a_limit_that_is_too_low_names_no_temporary_file():
     with pytest.raises(dovetail.InfeasibleError, match=r"^no plan fits in 70 bytes"):
         Twins(linear(), memory_limit=70)
+
+
+def test_recomputing_fits_a_lower_limit_with_the_same_gradients():
+    def least_bytes(**options):
+        with pytest.raises(dovetail.InfeasibleError) as refusal:
+            make(memory_limit=1, **options)
+        return int(re.search(r"needs is (\d+) bytes", str(refusal.value))[1])
+
+    def make(**options):
+        stages = [mlp(nn.GELU(), with_linear(decaying, scale=torch.ones(())), nn.GELU()), mlp()]
+        return Twins(stages, rows=64, effort=0, **options)
+
+    limit_bytes = least_bytes(recompute=True)
+    assert limit_bytes < least_bytes()
+    twins = make(memory_limit=limit_bytes, recompute=True)
+    assert twins.step.plan.report["recomputation"]["stages"][0]["products"] > 0
+    twins.train(1)
+    with pytest.raises(dovetail.InputError, match="cannot be used with recompute"):
+        twins.step.calibrate(*twins.batch()[1][:2])
 
 
 def test_a_step_starts_in_the_mode_of_its_stages():

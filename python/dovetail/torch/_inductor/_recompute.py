@@ -208,7 +208,7 @@ def _report(fitter: _Fitter, cut: _Cut, *, may_bind: bool) -> None:
     )
     if peak > limit:
         advice = (
-            '. Gathering again needs fullgraph=True, or collective_order="any"'
+            '. Gathering again needs collective_order="any", or "auto" with fullgraph=True'
             if fitter.joint.skeleton.collectives and not may_bind
             else ""
         )

@@ -91,6 +91,7 @@ class Planner:
         options: Mapping[str, Option] = {
             **options_for(self._world.device, self._settings),
             "cuts": "coarse",
+            "recompute": self._settings.recompute and trains,
             "output": path.with_name("plan.json") if is_saved else None,
         }
         if not trains and self._first and (cap := self._first.report["memory_bytes"]):

@@ -51,6 +51,7 @@ def train_step(
     model_flops: float | None = None,
     name: str | None = None,
     memory_limit: Option = None,
+    recompute: bool = False,
     db: Option = None,
     effort: Option = 1,
     save: StrPath | None = None,
@@ -66,6 +67,8 @@ def train_step(
         device, network, db, effort: Where costs come from and how long to search, as in `enable`.
         memory_limit: For each GPU, with its parameters, gradients and optimizer state: a size such
             as "70GiB", or a change to the peak of 1F1B such as "+10%". By default 85% of the GPU.
+        recompute: Also choose what each stage computes again in its backward, where that meets the
+            limit or shortens the step. Such a step cannot be calibrated.
         save: A folder for the job and its plan, which `dovetail report` explains.
         timeout_s: How long a rank waits for another, here and in every step.
     """
@@ -81,6 +84,7 @@ def train_step(
             device=device,
             network=network,
             memory_limit=memory_limit,
+            recompute=recompute,
             db=db,
             effort=effort,
         )
