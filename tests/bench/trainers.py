@@ -52,14 +52,16 @@ CASES = {
         f"{SMALL} --tp 2 --cp 1 {UNEVEN} --zero 1 --sequence-parallel --async-tp --recompute full",
         SMALL,
         LARGE,
-        EXPERTS,
-        LATENT,
+        f"{EXPERTS} --virtual-stages 1,2",
+        f"{LATENT} --virtual-stages 1,2",
         "deepseek-v3 --gpus 1024 --seq-len 4096 --global-batch 4096 --pp 16 --ep 64 --tp 1",
-        "mixtral-8x7b --gpus 64 --seq-len 4096 --global-batch 128 --tp 2 --expert-tp 2 --ep 4",
+        "mixtral-8x7b --gpus 64 --seq-len 4096 --global-batch 128 --tp 2 --expert-tp 2 --ep 4 "
+        "--pp 4 --virtual-stages 2",
         "--layers 40 --hidden 5120 --heads 40 --gated false --gpus 64 --seq-len 2048 "
         "--global-batch 256 --precision fp16",
-        "qwen3-4b --gpus 16 --seq-len 4096 --global-batch 64 --pp 2 --precision fp8",
-        f"{LARGE} --tp 16 --pp 2 --recompute full --recompute-layers 3",
+        "qwen3-4b --gpus 16 --seq-len 4096 --global-batch 64 --pp 2 --virtual-stages 3 "
+        "--precision fp8",
+        f"{LARGE} --tp 16 --pp 2 --virtual-stages 2 --recompute-layers 3",
         f"{LARGE} --tp 8 --pp 8 --virtual-stages 1 --first-stage-layers 0 --last-stage-layers 9",
         f"{SMALL} --tp 4 --cp 2 --cp-exchange ring --attention flash2 --reduce-precision bf16",
         f"{SMALL} --tp 2 --cp 4 --cp-exchange all-to-all --loss eager",

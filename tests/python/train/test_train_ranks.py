@@ -12,6 +12,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import layout_settings
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
@@ -269,3 +270,27 @@ def test_a_lost_rank_ends_the_others(number, is_pipeline):
     with closing(Ranks(2)) as ranks:
         (waited_s,) = ranks.run(lose_a_rank, [0], number=number, is_pipeline=is_pipeline)
     assert waited_s < HANG_S / 10
+
+
+# The last column is the part of each such weight that one rank holds.
+@pytest.mark.parametrize(
+    ("choices", "stages", "shares"),
+    [
+        ("--pp 2 --virtual-stages 2", 4, {"up": 1}),
+        ("--dp-replicate 2 --zero 0", 1, {"up": 1}),
+        ("--tp 2 --sequence-parallel false", 1, {"up": 1 / 2}),
+        ("--dp-shard 2 --zero 3 --experts 2 --ep 2", 1, {"up": 1 / 2, "experts": 1 / 2}),
+    ],
+)
+@on_ranks(2)
+def test_the_settings_of_a_layout_build_a_step(choices, stages, shares):
+    layout = layout_settings.layout_of(choices)
+    step = layout_settings.step_of(layout)
+    sequences = layout["global_batch"] // (layout["dp_shard"] * layout["dp_replicate"])
+    batch = torch.randint(layout["vocab"], (sequences, layout["seq_len"]))
+    assert step(batch, batch).isfinite()
+    assert len(step.stage_to_rank) == stages
+    for name, weight in step.named_parameters():
+        assert weight.grad is not None, name
+        if name.endswith(".weight") and (share := shares.get(name.split(".")[-2])):
+            assert local(weight).numel() == share * weight.numel(), name
