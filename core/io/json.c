@@ -48,7 +48,8 @@ static size_t find_key(const char *key, const char *const *keys, size_t count, s
 void dt_json_get_all(const dt_json *object, const char *const *keys, size_t count,
                      const dt_json **out)
 {
-    memset(out, 0, count * sizeof *out);
+    for (size_t k = 0; k < count; k++)
+        out[k] = NULL;
     size_t next = 0;
     bool has_other_case = false;
     for (uint32_t i = 0; dt_json_is(object, DT_JSON_OBJECT) && i < object->count; i++) {

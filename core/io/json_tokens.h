@@ -1,6 +1,6 @@
 /* Splits JSON into tokens, for json_read.c. Comments count as spaces.
  *
- * A graph is millions of short tokens, and a library's call for each took a fifth of the time of
+ * A graph is millions of short tokens, and yajl's parser would be a large part of the time of
  * `dovetail schedule`. So the commonest tokens are found inline, and all others by one call. */
 #ifndef DT_CORE_IO_JSON_TOKENS_H
 #define DT_CORE_IO_JSON_TOKENS_H

@@ -298,8 +298,11 @@ static dt_status save_memory(search *s, int64_t work, dt_error *err)
             return DT_OK;
         int64_t limit_bytes = next_limit(&v, high_bytes);
         DT_TRY(try_limit(s, &v, limit_bytes, dt_min(v.try_work, left), err));
-        if (peak_bytes(s, &s->best) <= limit_bytes)
+        if (peak_bytes(s, &s->best) <= limit_bytes) {
+            /* A long pipeline can afford few tries, so one that succeeds at once does not count. */
+            v.spent -= 2 * bound_work(&s->model);
             continue;
+        }
         /* A narrow miss, or one that more memory did not lessen, calls for more work. */
         if (v.is_stuck || v.nearest->step_ns - s->best.step_ns < s->model.typical_ns / 20)
             v.try_work = dt_min(2 * v.try_work, work / LAST_TRY_SHARE);

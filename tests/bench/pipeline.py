@@ -31,7 +31,8 @@ LONG_CASES = 20
 # The peak is divided by each in turn, to give the limits under which a case is run again.
 SAVINGS = (1.03, 1.06, 1.101, 1.2, 1.4, 2, 3, 5, 10, 20, 40)
 # Llama 3 405B's depth, on ranks x stages on each x microbatches, with a transfer time.
-LAYERS = """name,count,forward_us,backward_input_us,backward_weight_us,activation_mib,weight_grad_mib
+LAYERS = """\
+name,count,forward_us,backward_input_us,backward_weight_us,activation_mib,weight_grad_mib
 embedding,1,300,0,1200,64,64
 block,126,9000,10000,8000,560,280
 loss,1,8000,8200,7800,1100,500

@@ -137,7 +137,7 @@ START_TEST(any_token_may_span_chunks)
     static const char list[] =
         "[-12.5e+3,100,true,/* a */'\\ud83d\\ude00\xC3\xA9\\n',//\n{'k':null}]";
     for (size_t before = 0; before < sizeof list; before++) {
-        assert_ok(parse_and_free(repeat("", " ", 64 * 1024 - before, list)), err);
+        assert_ok(parse_and_free(repeat("", " ", 65536 - before, list)), err);
         ck_assert_uint_eq(root.count, 5);
         ck_assert_str_eq(root.items[0].text, "-12.5e+3");
         ck_assert_str_eq(root.items[1].text, "100");
