@@ -2,7 +2,7 @@
  * trainer's settings. See docs/guides/layout.md, and docs/internals/layout.md for the search.
  *
  * request.c turns flags into a space of layouts (space.h), which search.h searches with the bounds
- * of unit_bounds.h and stages.h. layout.c puts the answer together, alternatives.c compares the
+ * of bounds.h. layout.c puts the answer together, alternatives.c compares the
  * best with its neighbours, and layout_json.c writes it. */
 #ifndef DT_API_LAYOUT_LAYOUT_H
 #define DT_API_LAYOUT_LAYOUT_H

@@ -257,8 +257,7 @@ static dt_status add_shape(void *context, const dt_training *run, bool *stops, d
     if (dt_training_check(run, NULL) != DT_OK)
         return DT_OK;
     dt_layout_bound bound;
-    DT_TRY(
-        dt_shape_bound(&it->searcher->bounder, run, &bound.step_ns, &bound.allocated_bytes, err));
+    DT_TRY(dt_shape_bound(&it->searcher->bounder, run, &bound, err));
     return bound.allocated_bytes <= limit_of(it, run).allocated_bytes
                ? push(it, run, HAS_SHAPE, bound.step_ns, -1, err)
                : DT_OK;

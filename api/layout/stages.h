@@ -3,17 +3,8 @@
 #ifndef DT_API_LAYOUT_STAGES_H
 #define DT_API_LAYOUT_STAGES_H
 
+#include "api/layout/bounds.h"
 #include "api/layout/space.h"
-#include "api/layout/unit_bounds.h"
-
-typedef struct {
-    double step_ns;         /* as simulated, without what dt_predictor_step_ns() adds */
-    double allocated_bytes; /* on the fullest rank */
-} dt_layout_bound;
-
-dt_layout_bound dt_layout_bound_of(const dt_training *run, const dt_unit_bounds *bounds);
-/* A bound on the step for any stages: the work of all, shared evenly among the ranks. */
-double dt_balanced_step_ns(const dt_training *run, const dt_unit_bounds *bounds);
 
 typedef struct dt_stage_scan {
     const dt_layout_space *space;

@@ -5,8 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { HALF_BYTES = 2, SINGLE_BYTES = 4 };
-
 void dt_bounder_free(dt_bounder *bounder)
 {
     dt_names_free(&bounder->simulated_keys);
@@ -204,7 +202,7 @@ static double unit_collective_ns(const dt_bounder *bounder, const dt_training *r
 static double gathered_item_bytes(const dt_training *run, dt_unit_kind kind)
 {
     const bool is_narrow = run->precision == DT_FP8 && dt_framework_of(run)->gathers_fp8;
-    return is_narrow && is_layer(kind) ? 1 : HALF_BYTES;
+    return is_narrow && is_layer(kind) ? 1 : DT_HALF_BYTES;
 }
 
 static double optimizer_states(const dt_training *run)
@@ -216,15 +214,15 @@ static double optimizer_states(const dt_training *run)
 static double item_state_bytes(const dt_training *run, dt_unit_kind kind, double shards)
 {
     const double gradient = run->reduce_precision->item_bytes;
-    const double updated = SINGLE_BYTES * (1 + optimizer_states(run)) / shards;
+    const double updated = DT_SINGLE_BYTES * (1 + optimizer_states(run)) / shards;
     if (dt_training_has_flat_buffers(run))
-        return updated + HALF_BYTES + gradient;
+        return updated + DT_HALF_BYTES + gradient;
     const bool repeats = dt_training_microbatches(run) > 1;
     const bool reduces_each = run->pp == 1 && run->zero >= 2 && shards > 1;
     const bool stays_gathered = run->pp == 1 ? run->zero < 3 : repeats;
-    return updated + (run->zero == 1 ? SINGLE_BYTES * (1 - 1 / shards) : 0) +
+    return updated + (run->zero == 1 ? DT_SINGLE_BYTES * (1 - 1 / shards) : 0) +
            (!repeats       ? 0
-            : reduces_each ? SINGLE_BYTES / shards
+            : reduces_each ? DT_SINGLE_BYTES / shards
                            : gradient) +
            (stays_gathered ? gathered_item_bytes(run, kind) : 0);
 }
@@ -236,7 +234,7 @@ static double update_ns(const dt_bounder *bounder, const dt_training *run,
     const double elements =
         (double)weights.dense / (double)dt_training_shards(run) +
         (double)weights.expert / (double)group_of(bounder, run, DT_MESH_EXPERT_SHARD).size;
-    return elements * SINGLE_BYTES * (4 + 2 * (1 + optimizer_states(run))) /
+    return elements * DT_SINGLE_BYTES * (4 + 2 * (1 + optimizer_states(run))) /
            bounder->predictor->estimator.device.memory_gb_per_s;
 }
 
@@ -274,7 +272,7 @@ static void add_reduction_bytes(const dt_bounder *bounder, const dt_training *ru
     const bool shards_experts = group_of(bounder, run, DT_MESH_EXPERT_SHARD).size > 1;
     const double elements =
         (double)dt_max(weights[kind].dense, shards_experts ? weights[kind].expert : 0);
-    const double item_bytes = HALF_BYTES + run->reduce_precision->item_bytes +
+    const double item_bytes = DT_HALF_BYTES + run->reduce_precision->item_bytes +
                               (count_of(&run->model, kind) > 1) * gathered_item_bytes(run, kind);
     dt_unit_bound *head = &out->units[DT_HEAD_UNIT];
     const double freed_bytes =
@@ -318,7 +316,7 @@ static void add_data_parallelism(const dt_bounder *bounder, const dt_training *r
     if (!gathers_each_microbatch(run))
         return;
     const double cast_bytes =
-        (elements * SINGLE_BYTES + gathered_bytes) / (gathers ? (double)shards.size : 1);
+        (elements * DT_SINGLE_BYTES + gathered_bytes) / (gathers ? (double)shards.size : 1);
     const double copied_bytes =
         gathers && dt_framework_of(run)->copies_out ? 2 * gathered_bytes : 0;
     const double copies_ns =
@@ -386,122 +384,21 @@ dt_status dt_unit_bounds_make(dt_bounder *bounder, const dt_training *run, bool 
     return DT_OK;
 }
 
-/* A whole shape */
-
-double dt_shared_step_ns(const dt_training *run, double gpu_ns, double host_ns)
-{
-    /* One microbatch may be launched while its rank waits for a gather or a reduction. */
-    const double microbatches = (double)dt_training_microbatches(run), ranks = (double)run->pp;
-    return fmax(gpu_ns * fmax(microbatches, ranks), host_ns * (microbatches - 1)) / ranks;
-}
-
-/* A layer has four products, each with two in the backward, two norms and attention, each with a
- * backward, and two sums. */
-enum { LEAST_LAYER_KERNELS = 20 };
-
-/* Of one block's column and row products, whose input and output have so many bytes. */
-static double tp_waits_ns(const dt_bounder *bounder, const dt_training *run, double bytes,
-                          bool has_wide_input, bool overlaps_backward)
-{
-    const dt_group tp = group_of(bounder, run, DT_MESH_TP);
-    const double sum_ns =
-        collective_ns(bounder, tp, run->sequence_parallel ? "reduce_scatter" : "all_reduce", bytes);
-    const double gather_ns =
-        run->sequence_parallel ? collective_ns(bounder, tp, "all_gather", bytes) : 0;
-    return sum_ns + gather_ns + has_wide_input * (gather_ns + !overlaps_backward * sum_ns);
-}
-
-static double routing_waits_ns(const dt_bounder *bounder, const dt_training *run, double bytes)
-{
-    const double copies_bytes = bytes * (double)run->model.top_k;
-    const double own_bytes = copies_bytes / (run->sequence_parallel ? (double)run->tp : 1);
-    return 4 * collective_ns(bounder, group_of(bounder, run, DT_MESH_EP), "all_to_all", own_bytes) +
-           (run->expert_tp > 1 ? tp_waits_ns(bounder, run, copies_bytes, true, false) : 0);
-}
-
-/* Of one microbatch in all layers: the collectives that compute surely waits for. */
-static double waits_ns(const dt_bounder *bounder, const dt_training *run, double tokens)
-{
-    const dt_decoder *model = &run->model;
-    const double bytes = HALF_BYTES * tokens * (double)model->hidden;
-    const bool overlaps = dt_framework_of(run)->overlaps_tp_backward;
-    const int64_t routed = count_of(model, DT_EXPERT_LAYER);
-    const int64_t mlps = model->layers - (model->shared_expert_ffn ? 0 : routed);
-    double sum_ns = routed ? (double)routed * routing_waits_ns(bounder, run, bytes) : 0;
-    if (!run->async_tp)
-        sum_ns += (double)mlps * tp_waits_ns(bounder, run, bytes, true, overlaps) +
-                  (double)model->layers *
-                      tp_waits_ns(bounder, run, bytes, !model->kv_lora_rank, overlaps);
-    if (run->cp_exchange == DT_CP_RING)
-        return sum_ns;
-    const dt_group cp = group_of(bounder, run, DT_MESH_CP);
-    const int64_t value_dim = model->kv_lora_rank ? model->v_head_dim : model->head_dim;
-    const int64_t heads[] = {model->heads / run->tp, dt_training_key_heads(run)};
-    for (int k = 0; k < 4; k++) /* queries, keys, the result and values, and their gradients */
-        sum_ns += 2 * (double)model->layers *
-                  collective_ns(bounder, cp, "all_to_all",
-                                HALF_BYTES * tokens *
-                                    (double)(heads[k % 2] * (k < 2 ? model->head_dim : value_dim)));
-    return sum_ns;
-}
-
-/* How often a layer's forward and backward pass keys and values, or their gradients, on. */
-static int64_t ring_turns(const dt_training *run)
-{
-    const bool has_ring = run->cp_exchange == DT_CP_RING && run->attention != DT_ATTENTION_UNFUSED;
-    return has_ring ? 3 * (run->cp - 1) : 0;
-}
-
-static double ring_ns(const dt_bounder *bounder, const dt_training *run, double tokens)
-{
-    const dt_decoder *model = &run->model;
-    const int64_t features =
-        model->head_dim + (model->kv_lora_rank ? model->v_head_dim : model->head_dim);
-    const double bytes = HALF_BYTES * tokens * (double)(dt_training_key_heads(run) * features);
-    return (double)(ring_turns(run) * model->layers) *
-           collective_ns(bounder, group_of(bounder, run, DT_MESH_CP), "send_recv", bytes);
-}
-
-/* Measured products may beat the built-in efficiency. */
-static double least_step_ns(const dt_bounder *bounder, const dt_training *run, double tokens)
-{
-    const dt_estimator *estimator = &bounder->predictor->estimator;
-    const dt_device *device = &estimator->device;
-    const double peak_per_ns =
-        1000 * fmax(device->tflops_16bit, run->precision == DT_FP8 ? device->tflops_8bit : 0);
-    const double efficiency =
-        estimator->evidence ? 1 : device->sustained_efficiency * device->matmul_efficiency;
-    dt_training short_run = *run;
-    short_run.seq_len = 1;
-    const double share = tokens / (double)(run->global_batch * run->tp);
-    const double product_flops = share * dt_training_model_flops(&short_run);
-    const double attention_flops =
-        share * dt_training_model_flops(run) / (double)run->seq_len - product_flops;
-    const double gpu_ns = product_flops / peak_per_ns / efficiency +
-                          waits_ns(bounder, run, tokens) +
-                          fmax(attention_flops / peak_per_ns, ring_ns(bounder, run, tokens));
-    const dt_host_costs *host = &bounder->predictor->host;
-    const double layer_us = LEAST_LAYER_KERNELS * host->kernel_us +
-                            (double)ring_turns(run) * (host->collective_us + host->kernel_us);
-    return dt_shared_step_ns(run, gpu_ns, 1000 * layer_us * (double)run->model.layers);
-}
-
-dt_status dt_shape_bound(dt_bounder *bounder, const dt_training *run, double *step_ns,
-                         double *allocated_bytes, dt_error *err)
+dt_status dt_model_state_bytes(dt_bounder *bounder, const dt_training *run, double *out,
+                               dt_error *err)
 {
     dt_weight_elements weights[DT_UNIT_KIND_COUNT];
     DT_TRY(weigh_units(bounder, run, weights, err));
-    const double tokens = (double)run->microbatch * (double)run->seq_len / (double)run->cp;
-    const double hidden_bytes = HALF_BYTES * tokens * (double)run->model.hidden /
-                                (run->sequence_parallel ? (double)run->tp : 1);
-    /* Even a checkpoint saves its input, and the head has its logits. */
-    double bytes = hidden_bytes * (double)run->model.layers;
+    *out = 0;
     for (dt_unit_kind kind = 0; kind < DT_UNIT_KIND_COUNT; kind++)
         if (!is_checkpointed(kind))
-            bytes += (double)count_of(&run->model, kind) *
-                     state_bytes(bounder, run, kind, weights[kind]);
-    const double logits_bytes = HALF_BYTES * tokens * (double)run->model.vocab / (double)run->tp;
-    *allocated_bytes = fmax((bytes + logits_bytes) / (double)run->pp, logits_bytes);
-    *step_ns = least_step_ns(bounder, run, tokens);
+            *out += (double)count_of(&run->model, kind) *
+                    state_bytes(bounder, run, kind, weights[kind]);
     return DT_OK;
+}
+
+double dt_mesh_collective_ns(const dt_bounder *bounder, const dt_training *run,
+                             dt_mesh_dimension over, const char *name, double bytes)
+{
+    return collective_ns(bounder, group_of(bounder, run, over), name, bytes);
 }

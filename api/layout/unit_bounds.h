@@ -20,6 +20,7 @@ typedef enum {
     DT_UNIT_KIND_COUNT
 } dt_unit_kind;
 
+enum { DT_HALF_BYTES = 2, DT_SINGLE_BYTES = 4 };
 enum { DT_FORWARD_PASS, DT_BACKWARD_PASS, DT_PASS_COUNT };
 enum { DT_DATA_STREAM_COUNT = DT_MESH_COUNT - DT_MESH_SHARD };
 
@@ -66,14 +67,14 @@ typedef struct {
 
 void dt_bounder_free(dt_bounder *bounder);
 
-/* The least step, however the stages divide what one microbatch takes of a GPU and of its host. */
-double dt_shared_step_ns(const dt_training *run, double gpu_ns, double host_ns);
-/* For any run of this shape, from formulas alone: the simulated step, and the allocated bytes. */
-dt_status dt_shape_bound(dt_bounder *bounder, const dt_training *run, double *step_ns,
-                         double *allocated_bytes, dt_error *err);
-
 /* Unless the run `has_sharding`, the result holds for every sharding that is no finer than its. */
 dt_status dt_unit_bounds_make(dt_bounder *bounder, const dt_training *run, bool has_sharding,
                               dt_unit_bounds *out, dt_error *err);
+/* The `state_bytes` of all the model's units, for which nothing is simulated. */
+dt_status dt_model_state_bytes(dt_bounder *bounder, const dt_training *run, double *out,
+                               dt_error *err);
+/* `bytes` is the whole buffer. It is 0 for a dimension of one rank. */
+double dt_mesh_collective_ns(const dt_bounder *bounder, const dt_training *run,
+                             dt_mesh_dimension over, const char *name, double bytes);
 
 #endif

@@ -41,9 +41,7 @@ START_TEST(no_bound_passes_its_prediction)
     dt_layout_bound bound = {dt_balanced_step_ns(&open, &bounds), 0};
     expect_below(&it, "any stages", &searcher, bound, &predicted);
 
-    assert_ok(
-        dt_shape_bound(&searcher.bounder, &open, &bound.step_ns, &bound.allocated_bytes, &err),
-        err);
+    assert_ok(dt_shape_bound(&searcher.bounder, &open, &bound, &err), err);
     expect_below(&it, "the shape", &searcher, bound, &predicted);
     dt_layout_searcher_close(&searcher);
 }
