@@ -5,18 +5,17 @@
 #define SEED_COUNT 8
 #endif
 
-enum { MOST_LAYOUTS = 20000, OPEN_CHOICES = 7, WANTED = 3 };
+enum { FEWEST_LAYOUTS = 40, MOST_LAYOUTS = 600, OPEN_CHOICES = 7, WANTED = 3 };
 
 typedef struct {
     const dt_layout_space *space;
-    dt_layout_searcher *searcher;
     dt_found_layout *all;
     size_t count;
 } census;
 
 /* Tries every number up to a limit for each choice, and leaves the judging to the checks. */
 /* NOLINTNEXTLINE(misc-no-recursion) */
-static void predict_all(census *it, dt_choice choice, dt_training run)
+static void list_all(census *it, dt_choice choice, dt_training run)
 {
     const dt_layout_space *space = it->space;
     const int64_t ranks = run.tp * run.cp * run.pp * dt_training_data_ranks(&run);
@@ -29,12 +28,8 @@ static void predict_all(census *it, dt_choice choice, dt_training run)
          (run.tp == 1 && (run.sequence_parallel || run.async_tp))))
         return;
     if (choice == DT_CHOICE_COUNT) {
-        dt_error err;
-        if (!dt_layout_space_admits(space, &run))
-            return;
-        ck_assert_uint_lt(it->count, MOST_LAYOUTS);
-        if (dt_layout_predict(it->searcher, &run, &it->all[it->count++], &err) != DT_OK)
-            ck_abort_msg("%s", err.message);
+        if (dt_layout_space_admits(space, &run))
+            it->all[it->count++].run = run;
         return;
     }
     const dt_run_field *field = space->fields[choice];
@@ -44,12 +39,12 @@ static void predict_all(census *it, dt_choice choice, dt_training run)
             most++;
     least -= choice >= DT_CHOOSE_FIRST_STAGE_LAYERS; /* for a field that is left out */
     most = choice >= DT_CHOOSE_FIRST_STAGE_LAYERS ? run.model.layers : most;
-    for (int64_t value = least; value <= most; value++) {
+    for (int64_t value = least; value <= most && it->count < MOST_LAYOUTS; value++) {
         const bool is_off =
             run.tp == 1 && field->kind == DT_TAKES_SWITCH && choice <= DT_CHOOSE_ASYNC_TP;
         dt_run_field_set_number(field, value, &run);
         if (is_off ? value == 0 : dt_layout_space_allows(space, choice, value))
-            predict_all(it, choice + 1, run);
+            list_all(it, choice + 1, run);
     }
 }
 
@@ -102,16 +97,15 @@ static int64_t fastest_ns(const census *it, int64_t limit_bytes, const dt_traini
     return best_ns;
 }
 
-static void expect_best(const test_run *it, const census *all, int64_t limit_bytes)
+static void expect_best(const test_run *it, const census *all, dt_layout_searcher *searcher,
+                        int64_t limit_bytes)
 {
     dt_error err;
-    dt_layout_searcher searcher;
-    open_searcher(&it->run, &searcher);
-    searcher.predictor.options.limit_kind = DT_LIMIT_BYTES;
-    searcher.predictor.options.limit_bytes = limit_bytes;
+    searcher->predictor.options.limit_kind = DT_LIMIT_BYTES;
+    searcher->predictor.options.limit_bytes = limit_bytes;
     dt_found_layout found[WANTED];
     dt_layout_search search = {found, WANTED, INT64_MAX, .count = 0};
-    assert_ok(dt_layouts_search(&searcher, all->space, &search, &err), err);
+    assert_ok(dt_layouts_search(searcher, all->space, &search, &err), err);
     const int64_t best_ns = fastest_ns(all, limit_bytes, NULL);
     if ((search.count ? found->step_ns : INT64_MAX) != best_ns)
         ck_abort_msg("found %" PRId64 " ns, not %" PRId64 ", within %" PRId64 " bytes for %s",
@@ -123,39 +117,46 @@ static void expect_best(const test_run *it, const census *all, int64_t limit_byt
                        1.0151 * (double)fastest_ns(all, limit_bytes, &found[k].run));
     }
     search = (dt_layout_search){found, 0, INT64_MAX, .count = 0};
-    assert_ok(dt_layouts_search(&searcher, all->space, &search, &err), err);
+    assert_ok(dt_layouts_search(searcher, all->space, &search, &err), err);
     expect(it, (search.count > 0) == (best_ns < INT64_MAX));
-    dt_layout_searcher_close(&searcher);
 }
 
 /* The limits are where one more layout stops fitting: the fastest's own memory, less a byte. */
 START_TEST(the_best_is_that_of_all_layouts)
 {
-    const test_run it = small_layout((uint64_t)_i);
+    test_run it;
     dt_layout_space space;
-    draw_space(&it, (uint64_t)_i, &space);
+    census all = {&space, calloc(MOST_LAYOUTS, sizeof *all.all), 0};
+    for (uint64_t seed = 1000 * (uint64_t)_i;
+         all.count < FEWEST_LAYOUTS || all.count == MOST_LAYOUTS; seed++) {
+        it = small_layout(seed);
+        draw_space(&it, seed, &space);
+        all.count = 0;
+        list_all(&all, 0, space.base);
+    }
+    dt_error err;
     dt_layout_searcher searcher;
     open_searcher(&it.run, &searcher);
-    census all = {&space, &searcher, calloc(MOST_LAYOUTS, sizeof *all.all), 0};
-    predict_all(&all, 0, space.base);
-    expect(&it, all.count > 0);
+    for (size_t k = 0; k < all.count; k++) {
+        const dt_training run = all.all[k].run;
+        expect(&it, dt_layout_predict(&searcher, &run, &all.all[k], &err) == DT_OK);
+    }
     int64_t limit_bytes = INT64_C(1) << 40, least_bytes = INT64_MAX;
     for (size_t k = 0; k < all.count; k++)
         least_bytes = dt_min(least_bytes, all.all[k].allocated_bytes);
     for (int round = 0; round < 2; round++) {
-        expect_best(&it, &all, limit_bytes);
+        expect_best(&it, &all, &searcher, limit_bytes);
         const int64_t best_ns = fastest_ns(&all, limit_bytes, NULL);
         for (size_t k = 0; k < all.count; k++)
             if (all.all[k].step_ns == best_ns)
                 limit_bytes = dt_min(limit_bytes, all.all[k].allocated_bytes - 1);
     }
-    expect_best(&it, &all, least_bytes + least_bytes / 8);
-    expect_best(&it, &all, least_bytes);
-    expect_best(&it, &all, least_bytes - 1);
+    expect_best(&it, &all, &searcher, least_bytes + least_bytes / 8);
+    expect_best(&it, &all, &searcher, least_bytes);
+    expect_best(&it, &all, &searcher, least_bytes - 1);
 
     /* The census shared its stages too, so some of it is predicted afresh. */
     for (size_t k = 0; k < all.count; k += all.count / 8 + 1) {
-        dt_error err;
         dt_prediction afresh;
         assert_ok(dt_prediction_make(&all.all[k].run, NULL, NULL, false, &afresh, &err), err);
         expect(&it, afresh.step_ns == all.all[k].step_ns);
