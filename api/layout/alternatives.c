@@ -40,9 +40,13 @@ static dt_status keep_most_alike(void *context, const dt_training *run, bool *st
     for (dt_choice choice = 0; choice <= DT_CHOOSE_VIRTUAL_STAGES; choice++)
         likeness += dt_run_field_number(it->space.fields[choice], run) ==
                     dt_run_field_number(it->space.fields[choice], &it->best->run);
-    if (likeness > it->likeness && dt_layout_space_admits(&it->space, run)) {
+    dt_training alike = *run;
+    for (dt_choice choice = DT_CHOOSE_FIRST_STAGE_LAYERS; choice < DT_CHOICE_COUNT; choice++)
+        if (it->space.listed[choice].count)
+            dt_run_field_copy(it->space.fields[choice], &it->best->run, &alike);
+    if (likeness > it->likeness && dt_layout_space_admits(&it->space, &alike)) {
         it->likeness = likeness;
-        it->plain = *run;
+        it->plain = alike;
     }
     return DT_OK;
 }
@@ -89,7 +93,10 @@ static dt_status try_change(comparison *it, dt_choice choice, int64_t value, boo
                                it->best->step_ns, .count = 0};
     DT_TRY(dt_layouts_search(&layouts->searcher, &it->space, &search, err));
     dt_layout_alternative *out = &layouts->alternatives[layouts->alternative_count];
-    if (search.is_cut_short && !search.count)
+    /* What a search that stopped has found stands only if it is known to be nearly the best. */
+    if (search.is_cut_short &&
+        (!search.count ||
+         100 * found.step_ns > (100 + DT_RESOLUTION_PERCENT) * search.unsearched_ns))
         return DT_OK;
     if (search.count) {
         *exists = true;

@@ -99,7 +99,7 @@ static dt_status check_space(dt_layouts *it, dt_error *err)
     if (!is_possible(&without_trainer, &why))
         return refuse_space(space, &why, err);
     if (!is_possible(space, &why)) {
-        if (it->request.has_own_trainer || dt_options_text(it->options, "schedule-file"))
+        if (it->request.has_own_trainer)
             return DT_BAD_INPUT(err, "%s; --trainer none searches without settings", why.message);
         dt_notes_add(&it->notes, "There are no settings to paste, since %.300s.", why.message);
         space->has_trainer = false;
@@ -111,25 +111,24 @@ static dt_status check_space(dt_layouts *it, dt_error *err)
 /* The answer */
 
 /* Predicts the layout once more, this time with its notes. */
-static dt_status list_layout(dt_layouts *it, const dt_found_layout *found, bool is_best,
-                             dt_listed_layout *out, dt_error *err)
+static dt_status list_layout(dt_layouts *it, const dt_found_layout *found,
+                             const char *schedule_path, dt_listed_layout *out, dt_error *err)
 {
     dt_finished_run described = it->described;
-    const dt_cluster cluster = described.run.cluster;
     described.run = found->run;
-    described.run.cluster = cluster;
+    described.run.cluster = it->described.run.cluster;
+    described.run.cluster.gpus = found->run.cluster.gpus;
     dt_run_correction correction;
     DT_TRY(
         dt_corrector_predict(it->corrector, &described, false, &out->prediction, &correction, err));
     DT_TRY(dt_assume_hardware(&out->prediction, &it->arena, &described, err));
     out->run = described.run;
-    if (is_best)
-        dt_run_correction_note(&correction, &out->prediction.notes);
+    dt_run_correction_note(&correction, &out->prediction.notes);
     const dt_layout_space *space = &it->request.space;
-    const char *path = is_best ? dt_options_text(it->options, "schedule-file") : NULL;
-    return space->has_trainer ? dt_trainer_settings_make(space->trainer, &out->run, path,
-                                                         &it->arena, &out->settings, err)
-                              : DT_OK;
+    const dt_settings_request request = {&out->run, schedule_path, found->room_bytes};
+    return space->has_trainer
+               ? dt_trainer_settings_make(space->trainer, request, &it->arena, &out->settings, err)
+               : DT_OK;
 }
 
 static dt_status write_schedule(const void *result, size_t which, dt_output *output, dt_error *err)
@@ -140,17 +139,27 @@ static dt_status write_schedule(const void *result, size_t which, dt_output *out
     return DT_OK;
 }
 
-static void note_best(dt_layouts *it, const dt_found_layout *best)
+static void note_best(dt_layouts *it, const dt_listed_layout *best, const dt_layout_search *search)
 {
-    const dt_prediction *prediction = &it->layouts->prediction;
+    const dt_prediction *prediction = &best->prediction;
     for (int k = 0; k < prediction->notes.count; k++)
         dt_notes_add_once(&it->notes, prediction->notes.texts[k]);
-    const int64_t spare_bytes = dt_prediction_room_bytes(prediction) - best->allocated_bytes;
+    const int64_t spare_bytes = dt_prediction_room_bytes(prediction) - prediction->allocated_bytes;
     if (100 * spare_bytes < TIGHT_MEMORY_PERCENT * prediction->device_bytes)
         dt_notes_add(&it->notes,
                      "The best leaves only %s of memory. To keep some spare, give a "
                      "--memory-limit such as -10%%.",
                      dt_label_bytes(spare_bytes).text);
+    if (dt_options_limit_bytes(it->options, prediction->device_bytes, 0) > prediction->device_bytes)
+        dt_notes_add(&it->notes,
+                     "--memory-limit is above the device's memory, and changes nothing; "
+                     "--memory-gb describes a larger device.");
+    if (search->is_cut_short && search->unsearched_ns < prediction->step_ns)
+        dt_notes_add(
+            &it->notes,
+            "The search stopped at its limit of work, and a layout that it left may have a "
+            "step up to %d%% shorter. Raise --effort, or fix some choices.",
+            100 - (int)(100 * search->unsearched_ns / prediction->step_ns));
 }
 
 static dt_status list_layouts(dt_layouts *it, const dt_layout_search *search, dt_error *err)
@@ -161,25 +170,70 @@ static dt_status list_layouts(dt_layouts *it, const dt_layout_search *search, dt
     for (; it->count < search->count; it->count++) {
         const dt_found_layout *found = &search->found[it->count];
         dt_listed_layout *listed = &it->layouts[it->count];
-        DT_TRY(list_layout(it, found, found == best, listed, err));
+        DT_TRY(list_layout(it, found, found == best ? it->files.paths[0] : NULL, listed, err));
         listed->is_indistinguishable =
             found != best && 100 * found->step_ns < (100 + DT_RESOLUTION_PERCENT) * best->step_ns;
         listed->loses_because = found == best ? NULL : dt_layout_loss(found, best, &it->arena);
     }
-    note_best(it, best);
-    return dt_layouts_compare(it, best, allowance(it) / 200, err);
+    note_best(it, it->layouts, search);
+    /* Against a layout that may not be the best, an alternative need not lose. */
+    return search->is_cut_short ? DT_OK : dt_layouts_compare(it, best, allowance(it) / 200, err);
+}
+
+static dt_layout_search new_search(const dt_layouts *it, dt_found_layout *found, size_t wanted)
+{
+    return (dt_layout_search){found, wanted, it->searcher.predictor.work + allowance(it),
+                              .count = 0};
+}
+
+/* If the work runs out before a layout is found, any that fits has to do. */
+static dt_status search_space(dt_layouts *it, const dt_layout_space *space,
+                              dt_layout_search *search, dt_error *err)
+{
+    DT_TRY(dt_layouts_search(&it->searcher, space, search, err));
+    if (search->count || !search->is_cut_short)
+        return DT_OK;
+    dt_layout_search any = new_search(it, search->found, 0);
+    DT_TRY(dt_layouts_search(&it->searcher, space, &any, err));
+    search->count = any.count;
+    if (any.count || !any.is_cut_short)
+        return DT_OK;
+    return DT_FAIL(err, DT_ERR_INFEASIBLE,
+                   "the search reached its limit of work before it found a layout that fits; "
+                   "raise --effort, or fix some choices");
+}
+
+/* It may be only the trainer's rules that keep every layout from fitting. */
+static dt_status search_without_trainer(dt_layouts *it, dt_layout_search *search, dt_error *err)
+{
+    dt_layout_space *space = &it->request.space, without_trainer = *space;
+    without_trainer.has_trainer = false;
+    dt_layout_search any = new_search(it, search->found, 0);
+    DT_TRY(dt_layouts_search(&it->searcher, &without_trainer, &any, err));
+    dt_error why;
+    if (!any.count || dt_trainer_check(space->trainer, &any.found->run, &why) == DT_OK)
+        return DT_OK;
+    if (it->request.has_own_trainer) {
+        dt_notes_add(&it->notes, "With --trainer none a layout fits on these GPUs, but %.300s.",
+                     why.message);
+        return DT_OK;
+    }
+    dt_notes_add(&it->notes,
+                 "There are no settings to paste, since of the layouts that fit, %.300s.",
+                 why.message);
+    space->has_trainer = false;
+    *search = new_search(it, search->found, search->wanted);
+    return search_space(it, space, search, err);
 }
 
 /* Up to one host any number of GPUs will do, and beyond that only whole hosts. */
 static dt_status find_fewest_gpus(dt_layouts *it, dt_error *err)
 {
-    const int64_t host = it->searcher.predictor.run.cluster.gpus_per_host;
+    const int64_t host = it->request.space.base.cluster.gpus_per_host;
     const int64_t most = dt_run_field_find("gpus")->most;
-    const dt_finished_run asked = it->described;
     dt_layout_space space = it->request.space;
     dt_found_layout found;
-    dt_layout_search search = {&found, 0, it->searcher.predictor.work + allowance(it) / 2,
-                               .count = 0};
+    dt_layout_search search = new_search(it, &found, 0);
     int64_t gpus = 0;
     while (!search.count && !search.is_cut_short && gpus + host <= most) {
         gpus += gpus < host ? 1 : host;
@@ -189,30 +243,23 @@ static dt_status find_fewest_gpus(dt_layouts *it, dt_error *err)
     if (!search.count) {
         dt_notes_add(&it->notes,
                      "No layout fits on any number of GPUs up to %" PRId64 "%s. Fix fewer choices, "
-                     "or try a shorter --seq-len or a device with more memory.",
-                     gpus, search.is_cut_short ? ", where the search stopped" : "");
+                     "or try a shorter --seq-len or %s.",
+                     gpus, search.is_cut_short ? ", where the search stopped" : "",
+                     it->options->limit_kind ? "a higher --memory-limit"
+                                             : "a device with more memory");
         return DT_OK;
     }
-    const dt_found_layout first = found;
-    search = (dt_layout_search){&found, 1, it->searcher.predictor.work + allowance(it), .count = 0};
-    DT_TRY(dt_layouts_search(&it->searcher, &space, &search, err));
+    search = new_search(it, &found, 1);
+    DT_TRY(search_space(it, &space, &search, err));
     if (!(it->on_fewest_gpus = DT_NEW(&it->arena, dt_listed_layout, 1)))
         return DT_NO_MEMORY(err);
-    it->described.run.cluster.gpus = gpus;
-    DT_TRY(list_layout(it, search.count ? &found : &first, false, it->on_fewest_gpus, err));
-    it->described = asked;
+    DT_TRY(list_layout(it, &found, NULL, it->on_fewest_gpus, err));
+    note_best(it, it->on_fewest_gpus, &search);
     return DT_OK;
 }
 
-static void note_search(dt_layouts *it, const dt_layout_search *search)
+static void note_request(dt_layouts *it)
 {
-    if (search->is_cut_short && search->count)
-        dt_notes_add(
-            &it->notes,
-            "The search stopped at its limit of work. No layout that it left is over %d%% "
-            "faster than the best; raise --effort, or fix some choices.",
-            -dt_percent_change((double)dt_min(search->unsearched_ns, search->found->step_ns) /
-                               (double)search->found->step_ns));
     for (int k = 0; k < it->described.note_count; k++)
         dt_notes_add_once(&it->notes, it->described.notes[k]);
     dt_notes_add_once(&it->notes,
@@ -223,6 +270,24 @@ static void note_search(dt_layouts *it, const dt_layout_search *search)
         dt_notes_add(&it->notes, "No schedule file was written, since %s.",
                      it->count ? "the best layout has no pipeline" : "no layout fits");
     it->files.paths[0] = NULL;
+}
+
+static dt_status answer(dt_layouts *it, dt_error *err)
+{
+    const size_t top = (size_t)it->request.top;
+    dt_layout_search search = new_search(it, DT_NEW(&it->arena, dt_found_layout, top), top);
+    if (!search.found)
+        return DT_NO_MEMORY(err);
+    DT_TRY(search_space(it, &it->request.space, &search, err));
+    if (!search.count && it->request.space.has_trainer)
+        DT_TRY(search_without_trainer(it, &search, err));
+    DT_TRY(search.count ? list_layouts(it, &search, err) : find_fewest_gpus(it, err));
+    note_request(it);
+    it->predictions = it->searcher.predictions;
+    const dt_estimator *estimator = &it->searcher.predictor.estimator;
+    const dt_prediction hardware = {.device = estimator->device, .network = estimator->network};
+    it->described.run.cluster.device = it->request.space.base.cluster.device;
+    return dt_assume_hardware(&hardware, &it->arena, &it->described, err);
 }
 
 dt_status dt_layouts_make(const char *const *texts, const dt_options *options, dt_layouts *out,
@@ -239,24 +304,7 @@ dt_status dt_layouts_make(const char *const *texts, const dt_options *options, d
     DT_TRY(dt_corrector_open(options, out->database, &out->corrector, err));
     DT_TRY(settle(out, err));
     DT_TRY(check_space(out, err));
-
-    dt_layout_search search = {DT_NEW(&out->arena, dt_found_layout, (size_t)out->request.top),
-                               (size_t)out->request.top, allowance(out), .count = 0};
-    if (!search.found)
-        return DT_NO_MEMORY(err);
-    DT_TRY(dt_layouts_search(&out->searcher, &out->request.space, &search, err));
-    if (search.is_cut_short && !search.count)
-        return DT_FAIL(err, DT_ERR_INFEASIBLE,
-                       "the search reached its limit of work before it found a layout that fits; "
-                       "raise --effort, or fix some choices");
-    DT_TRY(search.count ? list_layouts(out, &search, err) : find_fewest_gpus(out, err));
-    note_search(out, &search);
-    out->predictions = out->searcher.predictions;
-    const dt_estimator *estimator = &out->searcher.predictor.estimator;
-    const dt_prediction hardware = {.device = estimator->device, .network = estimator->network};
-    const dt_cluster *settled = &out->request.space.base.cluster;
-    out->described.run.cluster.device = settled->device;
-    return dt_assume_hardware(&hardware, &out->arena, &out->described, err);
+    return answer(out, err);
 }
 
 void dt_layouts_free(dt_layouts *it)

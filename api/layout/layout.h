@@ -17,7 +17,7 @@ enum { DT_RESOLUTION_PERCENT = 5 };
 typedef struct {
     dt_draft draft; /* all that is no choice */
     dt_layout_space space;
-    bool has_own_trainer; /* the user named it */
+    bool has_own_trainer; /* the user named it, or asked for its schedule file */
     int64_t top;
 } dt_layout_request;
 

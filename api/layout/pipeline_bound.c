@@ -75,7 +75,7 @@ static dt_pass_bound add_up_pass(const dt_unit_bounds *bounds, const unit_counts
         const dt_pass_bound *unit = &bounds->units[kind].passes[pass];
         const double count = (double)counts->of[kind];
         sum.gpu_ns += count * unit->gpu_ns;
-        sum.collectives_ns += count * unit->collectives_ns;
+        sum.waits_ns += count * unit->waits_ns;
         sum.host_ns += count * unit->host_ns;
         sum.exposed_ns += count * unit->exposed_ns;
         for (int stream = 0; stream < DT_DATA_STREAM_COUNT; stream++)
@@ -96,7 +96,7 @@ static double busiest_stream_ns(const dt_pass_bound *pass)
  * already. */
 static double slowed_ns(const dt_unit_bounds *bounds, const dt_pass_bound *pass, double data_ns)
 {
-    return larger(data_ns - pass->collectives_ns, 0) * bounds->lost_share;
+    return larger(data_ns - pass->waits_ns, 0) * bounds->lost_share;
 }
 
 static void add_pass(const dt_training *run, const dt_unit_bounds *bounds,

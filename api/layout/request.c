@@ -79,10 +79,15 @@ dt_status dt_layout_request_read(const char *const *texts, const dt_options *opt
         dt_option_whole("top", dt_options_text(options, "top"), 1, DT_MAX_LAYOUTS, &out->top, err));
     if (!out->draft.run.cluster.gpus)
         return DT_BAD_INPUT(err, "gpus is missing; give the number of GPUs to lay the run out on");
+    if (options->limit_kind == DT_LIMIT_BYTES && options->limit_bytes < DT_MILLION)
+        return DT_BAD_INPUT(err,
+                            "--memory-limit '%.40s' is %" PRId64 " bytes; give a unit, as in 70GiB",
+                            dt_options_text(options, "memory-limit"), options->limit_bytes);
     if (dt_options_text(options, "schedule-file") &&
         !(out->space.has_trainer && out->space.trainer == DT_TRAINER_TORCHTITAN))
         return DT_BAD_INPUT(err, "--schedule-file goes only with the trainer torchtitan; for "
                                  "another, 'dovetail pipeline' writes schedules");
+    out->has_own_trainer |= dt_options_text(options, "schedule-file") != NULL;
     return DT_OK;
 }
 
@@ -95,7 +100,7 @@ static int64_t usual_batch(const dt_layout_space *space, int64_t gpus)
     for (size_t k = 0; k < sizes->count && multiple <= space->fields[DT_CHOOSE_MICROBATCH]->most;
          k++)
         multiple *= sizes->values[k] / dt_gcd(multiple, sizes->values[k]);
-    return gpus * multiple;
+    return dt_min(gpus * multiple, DT_MAX_STEP_TOKENS);
 }
 
 void dt_layout_request_resize(const dt_layout_request *request, int64_t gpus, dt_training *run)
@@ -113,6 +118,11 @@ dt_status dt_layout_request_describe(const dt_layout_request *request, dt_arena 
     DT_TRY(dt_draft_set(&alone, "gpus", "1", err));
     DT_TRY(dt_draft_set(&alone, "global_batch", "1", err));
     DT_TRY(dt_draft_finish(&alone, arena, out, err));
+    if (request->draft.run.global_batch > DT_MAX_STEP_TOKENS / out->run.seq_len)
+        return DT_BAD_INPUT(err,
+                            "global_batch %" PRId64 " makes a step of more than the limit of 268 "
+                            "million tokens; it counts sequences, not tokens",
+                            request->draft.run.global_batch);
     dt_layout_request_resize(request, request->draft.run.cluster.gpus, &out->run);
     *origin_of(out->origins, "global_batch") =
         request->draft.run.global_batch ? DT_SAID : DT_ASSUMED;

@@ -393,9 +393,8 @@ dt_status dt_layouts_search(dt_layout_searcher *searcher, const dt_layout_space 
                                             (dt_layout_visitor){add_shape, &it}, err);
     while (status == DT_OK && it.heap.count && !is_over(&it))
         status = take_next(&it, err);
-    result->is_cut_short = searcher->predictor.work > result->work_limit;
-    result->unsearched_ns = INT64_MAX;
-    if (result->is_cut_short && it.heap.count)
+    result->is_cut_short = searcher->predictor.work > result->work_limit && it.heap.count;
+    if (result->is_cut_short)
         result->unsearched_ns =
             (int64_t)(searcher->least.step_factor *
                       (double)dt_predictor_step_ns(&searcher->predictor, it.heap.items[0].key));

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* No number within a field's range has more divisors. */
+/* No number up to DT_MAX_STEP_TOKENS has over 1,008 divisors, and no range is longer. */
 enum { MAX_VALUES = 1026 };
 
 typedef struct {
@@ -180,7 +180,8 @@ static void add_values(value_list *list, const dt_layout_space *space, dt_choice
             add_divisors(list, run->global_batch / data_ranks, most);
         break;
     case DT_CHOOSE_RECOMPUTE:
-        if (space->listed[DT_CHOOSE_RECOMPUTE_LAYERS].count)
+        if (space->listed[DT_CHOOSE_RECOMPUTE_LAYERS].count &&
+            dt_layout_space_allows(space, choice, DT_RECOMPUTE_FULL))
             add_range(list, DT_RECOMPUTE_FULL, DT_RECOMPUTE_FULL);
         else
             add_range(list, DT_RECOMPUTE_NONE, DT_RECOMPUTE_SELECTIVE_LAYER);
@@ -231,12 +232,13 @@ typedef struct {
     bool stops;
 } walk;
 
-/* Another sharding than the plainest, or a third stage on a rank, makes no refused run possible. */
+/* Another sharding than the plainest, or a third stage on a rank, makes no refused run possible.
+ * But more stages may have so few layers that a given number of recomputed ones is all. */
 static bool adds_nothing(const dt_layout_space *space, dt_choice choice, int64_t value)
 {
     bool is_listed = space->listed[choice].count > 0;
     if (choice == DT_CHOOSE_VIRTUAL_STAGES)
-        return value > 2 && !is_listed;
+        return value > 2 && !is_listed && !space->listed[DT_CHOOSE_RECOMPUTE_LAYERS].count;
     for (dt_choice other = DT_CHOOSE_DP_SHARD; other < DT_CHOOSE_SCHEDULE; other++)
         is_listed |= space->listed[other].count > 0;
     return choice >= DT_CHOOSE_DP_SHARD && choice < DT_CHOOSE_SCHEDULE && !is_listed;
@@ -310,24 +312,40 @@ static void count_refusal(finisher *it, const dt_training *run)
     }
 }
 
+static size_t ways(const dt_listed_values *listed)
+{
+    return listed->count ? listed->count : 1;
+}
+
 /* The ends that the user listed are tried with each other, and else with the least that can do. */
+static void choose_ends(const dt_layout_space *space, size_t pair, dt_training *run)
+{
+    const dt_listed_values *firsts = &space->listed[DT_CHOOSE_FIRST_STAGE_LAYERS];
+    const dt_listed_values *lasts = &space->listed[DT_CHOOSE_LAST_STAGE_LAYERS];
+    const int64_t first = firsts->values[pair % ways(firsts)];
+    const int64_t last = lasts->values[pair / ways(firsts)];
+    const int64_t rest =
+        dt_training_stage_count(run) == 2 ? dt_max(run->model.layers - first - last, 0) : 0;
+    if (firsts->count || lasts->count) {
+        run->first_stage_layers = firsts->count ? first : rest;
+        run->last_stage_layers = lasts->count ? last : rest;
+    }
+}
+
 static dt_status try_to_finish(void *context, const dt_training *plain, bool *stops, dt_error *err)
 {
     (void)err;
     finisher *it = context;
-    const dt_listed_values *firsts = &it->space->listed[DT_CHOOSE_FIRST_STAGE_LAYERS];
-    const dt_listed_values *lasts = &it->space->listed[DT_CHOOSE_LAST_STAGE_LAYERS];
+    const dt_listed_values *listed = it->space->listed;
+    const dt_listed_values *counts = &listed[DT_CHOOSE_RECOMPUTE_LAYERS];
+    const size_t pairs =
+        ways(&listed[DT_CHOOSE_FIRST_STAGE_LAYERS]) * ways(&listed[DT_CHOOSE_LAST_STAGE_LAYERS]);
     dt_training run = *plain;
-    run.recompute_layers = it->space->listed[DT_CHOOSE_RECOMPUTE_LAYERS].values[0];
-    const size_t first_count = firsts->count + !firsts->count;
-    for (size_t k = 0; k < first_count * (lasts->count + !lasts->count) && !it->is_found; k++) {
-        const int64_t first = firsts->values[k % first_count],
-                      last = lasts->values[k / first_count];
-        const int64_t rest = dt_training_stage_count(&run) == 2 ? DT_EVEN_SHARE : 0;
-        if (firsts->count || lasts->count) {
-            run.first_stage_layers = firsts->count ? first : rest;
-            run.last_stage_layers = lasts->count ? last : rest;
-        }
+    /* Whoever takes a number of recomputed layers takes any larger one. */
+    for (size_t k = 0; k < counts->count; k++)
+        run.recompute_layers = dt_max(run.recompute_layers, counts->values[k]);
+    for (size_t pair = 0; pair < pairs && !it->is_found; pair++) {
+        choose_ends(it->space, pair, &run);
         *stops = it->is_found = dt_layout_space_admits(it->space, &run);
         if (!it->is_found && it->wants_refusals && it->counted_runs < MAX_COUNTED_RUNS)
             count_refusal(it, &run);

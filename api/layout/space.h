@@ -37,7 +37,7 @@ typedef enum {
     DT_CHOICE_COUNT
 } dt_choice;
 
-enum { DT_MAX_LISTED_VALUES = 64 };
+enum { DT_MAX_LISTED_VALUES = 64, DT_MAX_STEP_TOKENS = 1 << 28 };
 
 typedef struct {
     int64_t values[DT_MAX_LISTED_VALUES];

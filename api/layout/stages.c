@@ -2,31 +2,24 @@
 
 /* How many layers are recomputed */
 
-static int64_t most_stage_layers(const dt_training *run)
+static bool trainer_takes(const dt_layout_space *space, const dt_training *run, int64_t layers)
 {
-    const int64_t stages = dt_training_stage_count(run);
-    const int64_t fullest[] = {0, dt_min(1, stages - 1), stages - 1};
-    int64_t most = 0;
-    for (size_t k = 0; k < DT_COUNT(fullest); k++) {
-        const dt_stage_contents stage = dt_training_stage(run, fullest[k]);
-        most = dt_max(most, stage.dense_layers + stage.expert_layers);
-    }
-    return most;
+    dt_training changed = *run;
+    changed.recompute_layers = layers;
+    return !space->has_trainer || dt_trainer_check(space->trainer, &changed, NULL) == DT_OK;
 }
 
 /* Sets the least allowed number that is at least `least`, or else all. False if neither is. */
 static bool recompute_at_least(const dt_layout_space *space, int64_t least, dt_training *run)
 {
     const dt_listed_values *listed = &space->listed[DT_CHOOSE_RECOMPUTE_LAYERS];
-    run->recompute_layers = listed->count || least >= most_stage_layers(run) ? 0 : least;
+    const bool is_some = !listed->count && least < dt_training_most_layers(run);
+    run->recompute_layers = is_some && trainer_takes(space, run, least) ? least : 0;
     for (const int64_t *it = listed->values; it < listed->values + listed->count; it++)
-        if (*it >= least && (!run->recompute_layers || *it < run->recompute_layers))
+        if (*it >= least && (!run->recompute_layers || *it < run->recompute_layers) &&
+            trainer_takes(space, run, *it))
             run->recompute_layers = *it;
-    if (listed->count)
-        return run->recompute_layers > 0;
-    if (space->has_trainer && dt_trainer_check(space->trainer, run, NULL) != DT_OK)
-        run->recompute_layers = 0;
-    return true;
+    return !listed->count || run->recompute_layers > 0;
 }
 
 bool dt_recompute_more(const dt_layout_space *space, dt_training *run)
@@ -44,7 +37,7 @@ static dt_layout_bound bound_of(dt_stage_scan *scan, const dt_training *run)
 static dt_status try_stages(dt_stage_scan *scan, dt_training *run, dt_error *err)
 {
     const bool is_full = run->recompute == DT_RECOMPUTE_FULL;
-    int64_t low = 1, high = is_full ? most_stage_layers(run) : 1;
+    int64_t low = 1, high = is_full ? dt_training_most_layers(run) : 1;
     for (int64_t middle = low; low < high; middle = (low + high) / 2) {
         run->recompute_layers = middle;
         const dt_layout_bound bound = bound_of(scan, run);
@@ -101,11 +94,11 @@ static dt_status try_uneven_stages(void *context, const dt_training *plain, bool
         for (int64_t last = dt_min(spare - first, bottom - others); last >= 0; last--) {
             const int64_t shared = run.model.layers - first - last;
             const int64_t each = middles ? shared / middles : 0;
-            const int64_t larger = middles ? shared % middles : 0;
-            if ((!middles && shared) || first + others * each + larger / run.pp > top ||
-                run.virtual_stages * each + (larger + run.pp - 1) / run.pp > inner)
+            const int64_t fuller = middles ? shared % middles : 0;
+            if ((!middles && shared) || first + others * each + fuller / run.pp > top ||
+                run.virtual_stages * each + (fuller + run.pp - 1) / run.pp > inner)
                 break;
-            if (last + others * each + (larger + 1) / run.pp > bottom ||
+            if (last + others * each + (fuller + 1) / run.pp > bottom ||
                 !dt_layout_space_allows(scan->space, DT_CHOOSE_LAST_STAGE_LAYERS, last))
                 continue;
             run.first_stage_layers = first;

@@ -69,10 +69,24 @@ static dt_status peak_activations(const dt_simulated_stage *stage, const dt_time
     return DT_OK;
 }
 
+/* Where the host reads a result it loses its lead, so from there on its delay is certain. */
+static double delay_after_read_ns(const dt_simulated_stage *stage, dt_step_part part,
+                                  const dt_timeline *with_host, const dt_timeline *without)
+{
+    const dt_graph *graph = stage->step.graph;
+    const uint32_t end = stage->step.ends[part];
+    for (uint32_t i = stage->step.ends[part - 1]; i < end; i++)
+        if (dt_node_kind(graph, &graph->nodes[i]) == DT_OP_HOST_READ)
+            return (double)(with_host->events[end].end_ns - with_host->events[i].end_ns -
+                            (without->events[end].end_ns - without->events[i].end_ns));
+    return 0;
+}
+
 static dt_status read_unit(dt_simulated_stage *stage, dt_arena *scratch, dt_unit_bound *out,
                            dt_error *err)
 {
-    dt_timeline timeline;
+    dt_timeline with_host, timeline;
+    DT_TRY(dt_simulate(&stage->simulator, stage->simulator.own_order, scratch, &with_host, err));
     stage->simulator.launches = NULL;
     DT_TRY(dt_simulate(&stage->simulator, stage->simulator.own_order, scratch, &timeline, err));
     const dt_stage_times without_host = dt_stage_read_times(stage, &timeline);
@@ -83,11 +97,12 @@ static dt_status read_unit(dt_simulated_stage *stage, dt_arena *scratch, dt_unit
     for (int pass = 0; pass < DT_PASS_COUNT; pass++) {
         const dt_step_part part = pass == DT_FORWARD_PASS ? DT_USUAL_FORWARD : DT_USUAL_BACKWARD;
         dt_pass_bound *it = &out->passes[pass];
-        it->gpu_ns = (double)without_host.parts_ns[part];
+        it->waits_ns = delay_after_read_ns(stage, part, &with_host, &timeline);
+        it->gpu_ns = (double)without_host.parts_ns[part] + it->waits_ns;
         it->host_ns = (double)stage->times.launches_ns[part];
         for (uint32_t i = stage->step.ends[part - 1]; i < stage->step.ends[part]; i++)
             if (stage->step.graph->nodes[i].group != DT_NONE)
-                it->collectives_ns += (double)stage->simulator.node_ns[i];
+                it->waits_ns += (double)stage->simulator.node_ns[i];
     }
     return DT_OK;
 }
@@ -115,6 +130,7 @@ static dt_status simulate_unit(dt_bounder *bounder, const dt_training *run, dt_u
                               run->sequence_parallel,
                               run->async_tp,
                               run->microbatch,
+                              dt_predictor_reach(bounder->predictor),
                               dt_training_has_flat_buffers(run)};
     char key[DT_MAX_KEY_BYTES];
     const size_t length = dt_spell_numbers(traits, DT_COUNT(traits), key);

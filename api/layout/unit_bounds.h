@@ -25,8 +25,8 @@ enum { DT_FORWARD_PASS, DT_BACKWARD_PASS, DT_PASS_COUNT };
 enum { DT_DATA_STREAM_COUNT = DT_MESH_COUNT - DT_MESH_SHARD };
 
 typedef struct {
-    double gpu_ns;         /* with its own collectives, but never waiting for the host */
-    double collectives_ns; /* those alone, beside which compute is slowed already */
+    double gpu_ns;   /* with its own collectives; it waits for the host only after a host read */
+    double waits_ns; /* the most of that in which another collective slows nothing further */
     double host_ns;
     double data_ns[DT_DATA_STREAM_COUNT]; /* its gathers or reductions, on each group's stream */
     double exposed_ns; /* of those, what no compute of its own stage can run beside */

@@ -35,7 +35,7 @@ dt_status dt_cluster_identify(const dt_cluster *cluster, dt_cluster_identity *ou
 /* A run that was measured once or more. */
 typedef struct {
     const char *settings;
-    dt_training run;
+    dt_training run, canonical;
     dt_cluster_identity cluster; /* zeroed if the settings or the hardware cannot be read */
     dt_site site;
     int64_t measured[DT_MEASURED_COUNT]; /* medians; 0 for none */

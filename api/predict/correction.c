@@ -115,7 +115,7 @@ static void sort_neighbours(dt_corrector *corrector, size_t count, const dt_trai
         dt_stored_run *it = corrector->found[i];
         const double closeness = dt_run_closeness(&site, &it->site);
         corrector->neighbours[i] =
-            (neighbour){it, closeness, closeness == closest && is_same_run(run, &it->run)};
+            (neighbour){it, closeness, closeness == closest && is_same_run(run, &it->canonical)};
     }
     qsort(corrector->neighbours, count, sizeof *corrector->neighbours, nearest_first);
     /* The nearest runs may all share one oddity, so the next are taken at even steps. */
@@ -365,8 +365,9 @@ dt_status dt_corrector_apply(dt_corrector *corrector, const dt_training *run, dt
                              dt_run_correction *correction, dt_error *err)
 {
     findings found = {.cluster_runs = corrector->found_count};
-    DT_TRY(study_neighbours(corrector, run, &found, err));
-    const dt_site site = dt_site_of_run(run);
+    const dt_training canonical = dt_training_canonical(run);
+    DT_TRY(study_neighbours(corrector, &canonical, &found, err));
+    const dt_site site = dt_site_of_run(&canonical);
     dt_run_correction applied = {.step_factor = 1, .allocated_factor = 1, .reserved_factor = 1};
     if (found.of[DT_RUN_STEP].count)
         correct_step(&found.of[DT_RUN_STEP], &site, it, &applied);

@@ -3,8 +3,9 @@
 #include <stdlib.h>
 
 /* A stage's graph does not depend on the pipeline's schedule or on the other stages. */
-static size_t spell_stage(const dt_training *run, dt_stage_contents contents, char *key)
+static size_t spell_stage(const dt_predictor *predictor, dt_stage_contents contents, char *key)
 {
+    const dt_training *run = &predictor->run;
     const int64_t layers = contents.dense_layers + contents.expert_layers;
     const int64_t traits[] = {
         contents.dense_layers,
@@ -28,6 +29,7 @@ static size_t spell_stage(const dt_training *run, dt_stage_contents contents, ch
         run->overlap_param_gather,
         run->cp_exchange,
         run->microbatch,
+        dt_predictor_reach(predictor),
         dt_training_microbatches(run) > 1,
         dt_training_blocks_on_messages(run),
     };
@@ -51,7 +53,7 @@ dt_status dt_known_stages_get(dt_known_stages *cache, dt_predictor *predictor,
                               dt_stage_contents contents, dt_simulated_stage *out, dt_error *err)
 {
     char key[DT_MAX_KEY_BYTES];
-    const size_t length = spell_stage(&predictor->run, contents, key);
+    const size_t length = spell_stage(predictor, contents, key);
     uint32_t known = dt_names_find(&cache->keys, key, length);
     if (known == DT_NONE) {
         dt_simulated_stage stage = {0};

@@ -16,7 +16,15 @@ dt_status dt_known_stages_get(dt_known_stages *cache, dt_predictor *predictor,
                               dt_stage_contents contents, dt_simulated_stage *out, dt_error *err);
 void dt_known_stages_free(dt_known_stages *cache);
 
-/* Spells up to two dozen numbers as a key for dt_names, and returns its length. */
+/* Whether the run fills one host (0), one rack (1) or more (2). Groups can straddle only those. */
+static inline int dt_predictor_reach(const dt_predictor *it)
+{
+    const dt_cluster *cluster = &it->run.cluster;
+    const int64_t rack = cluster->gpus_per_host * (int64_t)it->estimator.network.hosts_per_domain;
+    return (cluster->gpus > cluster->gpus_per_host) + (cluster->gpus > rack);
+}
+
+/* Spells up to 40 numbers as a key for dt_names, and returns its length. */
 enum { DT_MAX_KEY_BYTES = 512 };
 size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES]);
 

@@ -3,6 +3,7 @@
 #include "api/predict/clusters.h"
 
 #include "core/base/statistics.h"
+#include "estimator/models/stage_graph.h"
 #include "profiles/db/lookup.h"
 #include "profiles/import/training_runs.h"
 
@@ -41,7 +42,8 @@ static dt_status describe(dt_stored_runs *stored, dt_stored_run *it, dt_error *e
     dt_cluster_identity identity;
     DT_TRY(dt_cluster_identify(cluster, &identity, err));
     it->cluster = identity;
-    it->site = dt_site_of_run(&it->run);
+    it->canonical = dt_training_canonical(&it->run);
+    it->site = dt_site_of_run(&it->canonical);
     return DT_OK;
 }
 

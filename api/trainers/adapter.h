@@ -27,12 +27,18 @@ static inline int64_t dt_stage_layer_count(const dt_training *run, int64_t stage
     return contents.dense_layers + contents.expert_layers;
 }
 
+static inline bool dt_recomputes_some_layers(const dt_training *run)
+{
+    return run->recompute_layers && run->recompute_layers < dt_training_most_layers(run);
+}
+
 typedef DT_VECTOR(const char *) dt_setting_texts;
 
 /* Settings while they are written. Running out of memory is noticed at the end. */
 typedef struct {
     const dt_training *run;
     const char *schedule_path;
+    int64_t memory_limit_bytes;
     bool names_schedule_file;
     dt_output *text;
     dt_setting_texts arguments, notes;

@@ -10,14 +10,6 @@
 
 enum { NAMES_IN_LINE = 6 };
 
-static bool recomputes_some_layers(const dt_training *run)
-{
-    for (int64_t s = 0; run->recompute_layers && s < dt_training_stage_count(run); s++)
-        if (run->recompute_layers < dt_stage_layer_count(run, s))
-            return true;
-    return false;
-}
-
 static dt_trainer_rule find_refusal(const dt_training *run)
 {
     const bool has_experts = run->model.experts > 0;
@@ -37,7 +29,7 @@ static dt_trainer_rule find_refusal(const dt_training *run)
         {!dt_experts_fit_replica(run), "ep", "it needs ep to divide dp_shard x cp x tp"},
         {run->recompute != DT_RECOMPUTE_NONE && run->recompute != DT_RECOMPUTE_FULL, "recompute",
          "of its policies, only none and full are as predicted"},
-        {recomputes_some_layers(run), "recompute_layers", "it has one policy for all layers"},
+        {dt_recomputes_some_layers(run), "recompute_layers", "it has one policy for all layers"},
         {run->kernels == DT_COMPILED, "kernels",
          "it compiles single functions and no whole layer; kernels can be eager or fused"},
         {run->attention == DT_ATTENTION_UNFUSED, "attention", "it has only fused kernels"},

@@ -20,6 +20,8 @@ static dt_trainer_rule find_refusal(const dt_training *run)
         {!dt_experts_fit_replica(run) && run->zero > 0, "ep", "it needs ep to divide dp_shard"},
         {run->recompute == DT_RECOMPUTE_ATTENTION || run->recompute == DT_RECOMPUTE_SELECTIVE_OP,
          "recompute", "it takes checkpoints of whole layers: full or selective-layer"},
+        {run->pp > 1 && dt_recomputes_some_layers(run), "recompute_layers",
+         "it chooses the stages, so the model cannot know their first layers"},
         {run->kernels == DT_HAND_FUSED, "kernels", "they can be eager or compiled"},
         {run->kernels == DT_EAGER && run->loss == DT_LOSS_FUSED, "loss",
          "it fuses the loss only if kernels is compiled"},
@@ -78,8 +80,10 @@ static void write_call(dt_settings_writer *writer)
                       "    dtype=torch.bfloat16,\n"
                       "    fusion=%s,\n"
                       "    optimizer_bytes_per_parameter=%d,\n"
+                      "    memory_limit=\"%" PRId64 "MiB\",\n"
                       ")\n",
-                      run->kernels == DT_COMPILED ? "True" : "False", state_bytes[run->optimizer]);
+                      run->kernels == DT_COMPILED ? "True" : "False", state_bytes[run->optimizer],
+                      writer->memory_limit_bytes >> 20);
 }
 
 static void note_model(dt_settings_writer *writer)
@@ -106,7 +110,7 @@ static void note_model(dt_settings_writer *writer)
                          run->model.experts / run->ep);
     const char *call = "with checkpoint(use_reentrant=False)";
     if (run->recompute_layers)
-        dt_settings_note(writer, "The model must run each stage's first %" PRId64 " layers %s.",
+        dt_settings_note(writer, "The model must run %" PRId64 " of its layers %s, the first ones.",
                          run->recompute_layers, call);
     else if (run->recompute != DT_RECOMPUTE_NONE)
         dt_settings_note(writer, "The model must run every %slayer %s.",
@@ -117,8 +121,9 @@ static void note_plan(dt_settings_writer *writer)
 {
     const dt_training *run = writer->run;
     dt_settings_note(writer,
-                     "train_step plans its own order, within 85%% of the GPU's memory. If the "
-                     "layout needs more, pass memory_limit.");
+                     "train_step plans its own order, and may take all of memory_limit. That "
+                     "leaves nothing for fragmentation, unless the layout was chosen with a "
+                     "--memory-limit.");
     if (run->pp > 1)
         dt_settings_note(writer,
                          "It also chooses the stages' layers, by their times. The prediction has "

@@ -73,13 +73,16 @@ static const char *const *keep_list(dt_setting_texts texts, dt_arena *arena, uin
     return kept;
 }
 
-dt_status dt_trainer_settings_make(dt_trainer trainer, const dt_training *run,
-                                   const char *schedule_path, dt_arena *arena,
+dt_status dt_trainer_settings_make(dt_trainer trainer, dt_settings_request request, dt_arena *arena,
                                    dt_trainer_settings *out, dt_error *err)
 {
+    const dt_training *run = request.run;
     DT_TRY(dt_trainer_check(trainer, run, err));
-    dt_settings_writer writer = {
-        .run = run, .schedule_path = schedule_path, .text = dt_output_to_memory(), .arena = arena};
+    dt_settings_writer writer = {.run = run,
+                                 .schedule_path = request.schedule_path,
+                                 .memory_limit_bytes = request.memory_limit_bytes,
+                                 .text = dt_output_to_memory(),
+                                 .arena = arena};
     if (!writer.text)
         return DT_NO_MEMORY(err);
     adapters[trainer]->write(&writer);

@@ -33,11 +33,16 @@ typedef struct {
     uint32_t note_count;
 } dt_trainer_settings;
 
-/* `schedule_path` is where the caller writes `schedule_csv`. With NULL, the settings name the
- * trainer's own equal schedule instead. Refuses what dt_trainer_check() does. `arena` owns the
- * result. */
-dt_status dt_trainer_settings_make(dt_trainer trainer, const dt_training *run,
-                                   const char *schedule_path, dt_arena *arena,
+typedef struct {
+    const dt_training *run;
+    /* Where the caller writes `schedule_csv`. With NULL, the settings name the trainer's own equal
+     * schedule instead. */
+    const char *schedule_path;
+    int64_t memory_limit_bytes; /* within which the layout was chosen */
+} dt_settings_request;
+
+/* Refuses what dt_trainer_check() does. `arena` owns the result. */
+dt_status dt_trainer_settings_make(dt_trainer trainer, dt_settings_request request, dt_arena *arena,
                                    dt_trainer_settings *out, dt_error *err);
 
 #endif

@@ -31,6 +31,7 @@ static const struct {
 } columns[] = {
     {DT_CHOOSE_DP_SHARD, "shard"},
     {DT_CHOOSE_DP_REPLICATE, "replicas"},
+    {DT_CHOOSE_ZERO, "zero"},
     {DT_CHOOSE_TP, "tp"},
     {DT_CHOOSE_CP, "cp"},
     {DT_CHOOSE_EP, "ep"},
@@ -39,11 +40,12 @@ static const struct {
     {DT_CHOOSE_MICROBATCH, "microbatch"},
 };
 
-/* Every layout has a tp and a microbatch, and any other column is shown if it is ever above 1. */
+/* Three columns are always shown, and any other if it is ever above 1. */
 static bool is_shown(const dt_layouts *it, const dt_listed_layout *layouts, size_t count,
                      dt_choice choice)
 {
-    bool is_above = choice == DT_CHOOSE_TP || choice == DT_CHOOSE_MICROBATCH;
+    bool is_above =
+        choice == DT_CHOOSE_ZERO || choice == DT_CHOOSE_TP || choice == DT_CHOOSE_MICROBATCH;
     for (size_t k = 0; k < count; k++)
         is_above |= dt_run_field_number(it->request.space.fields[choice], &layouts[k].run) > 1;
     return is_above;
@@ -102,7 +104,8 @@ static void print_losses(const dt_layouts *it)
 {
     const int64_t best_ns = it->layouts->prediction.step_ns;
     if (it->count > 1 && it->layouts[1].is_indistinguishable)
-        printf("~ is within %d%% of the best, which is too close to call. Time these yourself.\n",
+        printf("~ is within %d%% of the best, which is too close to call. --json has each one's "
+               "settings.\n",
                DT_RESOLUTION_PERCENT);
     if (it->count > 1)
         printf("\nWhere the others lose the most:\n");
@@ -144,6 +147,23 @@ static void print_settings(const dt_layouts *it, const dt_listed_layout *best)
     }
 }
 
+typedef struct {
+    char text[128];
+} phrase;
+
+/* What the search was held to, besides the choices. */
+static phrase label_scope(const dt_layouts *it)
+{
+    const dt_layout_space *space = &it->request.space;
+    const char *limit = dt_options_text(it->options, "memory-limit");
+    phrase scope;
+    (void)snprintf(
+        scope.text, sizeof scope.text, "%s%s%sthat fit%s%.40s", space->has_trainer ? "for " : "",
+        space->has_trainer ? dt_trainer_names[space->trainer] : "", space->has_trainer ? " " : "",
+        limit ? " the memory limit of " : "", limit ? limit : "");
+    return scope;
+}
+
 static void print_layouts(const void *result, const cli_arguments *arguments)
 {
     (void)arguments;
@@ -159,17 +179,18 @@ static void print_layouts(const void *result, const cli_arguments *arguments)
            run->global_batch == 1 ? "" : "s", run->seq_len);
     print_run_fields(&it->described, "Assumed", -1);
     if (it->count) {
-        printf("\nThe fastest layouts that fit, as predicted:\n");
+        printf("\nThe fastest layouts %s, as predicted:\n", label_scope(it).text);
         print_table(it, it->layouts, it->count);
         print_losses(it);
         print_settings(it, it->layouts);
     } else if (it->on_fewest_gpus) {
-        printf("\nNo layout fits. The fewest GPUs on which one does are %" PRId64 ":\n",
-               it->on_fewest_gpus->run.cluster.gpus);
+        printf("\nThere are no layouts %s.\nThe fewest GPUs on which there is one are %" PRId64
+               ":\n",
+               label_scope(it).text, it->on_fewest_gpus->run.cluster.gpus);
         print_table(it, it->on_fewest_gpus, 1);
         print_settings(it, it->on_fewest_gpus);
     } else {
-        printf("\nNo layout fits.\n");
+        printf("\nThere are no layouts %s.\n", label_scope(it).text);
     }
     printf("%s", it->notes.count ? "\n" : "");
     print_notes(&it->notes);

@@ -60,6 +60,13 @@ void print_run_fields(const dt_finished_run *it, const char *title, int group)
     printf("%s", column ? "\n" : "");
 }
 
+/* With one data-parallel rank, these still decide how the weights are held. */
+static bool changes_prediction(const dt_run_field *field, const dt_training *run)
+{
+    return dt_run_field_applies(field, run) || field->offset == offsetof(dt_training, zero) ||
+           (field->kind == DT_TAKES_SWITCH && dt_run_field_number(field, run));
+}
+
 void print_run_flags(const char *title, const dt_finished_run *it)
 {
     printf("%s\n", title);
@@ -68,7 +75,7 @@ void print_run_flags(const char *title, const dt_finished_run *it)
         const dt_run_field *field = &dt_run_fields[k];
         dt_label buffer;
         const char *text = dt_run_field_text(field, &it->run, &buffer);
-        if (it->origins[k] == DT_NOT_SAID || !text || !dt_run_field_applies(field, &it->run))
+        if (it->origins[k] == DT_NOT_SAID || !text || !changes_prediction(field, &it->run))
             continue;
         if (column + (int)(strlen(field->flag) + strlen(text) + sizeof " --  \\") > PAGE_WIDTH)
             column = printf(" \\\n ") - (int)strlen(" \\\n");

@@ -78,8 +78,7 @@ typedef struct {
     dt_training_schedule schedule;
     int64_t seq_len, microbatch, global_batch;
     dt_recompute recompute;
-    int64_t
-        recompute_layers; /* DT_RECOMPUTE_FULL covers only these first of each stage; 0 for all */
+    int64_t recompute_layers; /* the first of each stage that DT_RECOMPUTE_FULL covers; 0: all */
     dt_kernel_style kernels;
     dt_attention_kernel attention;
     dt_loss_kernel loss;

@@ -35,13 +35,26 @@ static void lay_out_mesh(const dt_training *run, int64_t shards, mesh_row rows[D
     memcpy(rows, all, sizeof all);
 }
 
+/* Groups that do not divide a host or a rack lie across two here and there, even if the first does
+ * not. Every rank then waits for those. */
+static dt_group slowest_group(const dt_training *run, const dt_network *network, mesh_row row)
+{
+    const int64_t host = run->cluster.gpus_per_host, span = row.size * row.stride;
+    const int64_t rack = host * (int64_t)network->hosts_per_domain;
+    dt_group group = dt_network_group(network, host, row.size, row.stride);
+    if (row.size > 1 && group.hosts == 1 && run->cluster.gpus > host && host % span)
+        group.hosts = 2;
+    if (row.size > 1 && group.domains == 1 && run->cluster.gpus > rack && rack % span)
+        group.domains = 2;
+    return group;
+}
+
 dt_group dt_training_group(const dt_training *run, const dt_network *network,
                            dt_mesh_dimension dimension)
 {
     mesh_row rows[DT_MESH_COUNT];
     lay_out_mesh(run, dt_training_shards(run), rows);
-    return dt_network_group(network, run->cluster.gpus_per_host, rows[dimension].size,
-                            rows[dimension].stride);
+    return slowest_group(run, network, rows[dimension]);
 }
 
 void dt_builder_start(dt_builder *b, const dt_training *run, const dt_network *network,
@@ -62,8 +75,7 @@ void dt_builder_start(dt_builder *b, const dt_training *run, const dt_network *n
     dt_group groups[DT_MESH_COUNT];
     uint32_t count = 0;
     for (int d = 0; d < DT_MESH_COUNT; d++) {
-        groups[count] =
-            dt_network_group(network, run->cluster.gpus_per_host, rows[d].size, rows[d].stride);
+        groups[count] = slowest_group(run, network, rows[d]);
         groups[count].name = rows[d].name;
         b->ranks[d] = rows[d].size;
         b->strides[d] = rows[d].stride;

@@ -68,6 +68,11 @@ typedef struct {
 dt_stage_contents dt_training_stage(const dt_training *run, int64_t stage);
 /* How many stages in a row, from this one on, differ only in their layers' numbers. */
 int64_t dt_training_alike_stages(const dt_training *run, int64_t stage);
+/* The most layers that any stage has. */
+int64_t dt_training_most_layers(const dt_training *run);
+/* One of the descriptions of this run, the same for all of them: it spells out the layers at the
+ * ends, and settles each field that has no bearing. */
+dt_training dt_training_canonical(const dt_training *run);
 
 /* The weights that one GPU computes with, before data parallelism shards them. */
 typedef struct {
@@ -90,7 +95,7 @@ typedef enum {
     DT_MESH_COUNT
 } dt_mesh_dimension;
 
-/* The first rank's group along one dimension. The run's `gpus_per_host` must be set. */
+/* The slowest group along one dimension. The run's `gpus_per_host` must be set. */
 dt_group dt_training_group(const dt_training *run, const dt_network *network,
                            dt_mesh_dimension dimension);
 

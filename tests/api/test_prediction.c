@@ -191,6 +191,27 @@ START_TEST(larger_hosts_make_no_larger_rack)
 }
 END_TEST
 
+/* Of the groups of three on hosts of eight, the third lies across two. On hosts of six, none does.
+ */
+START_TEST(a_group_that_straddles_two_hosts_holds_up_all)
+{
+    test_run it = make_run(LARGE "hidden=6144 ffn=24576 heads=48 gpus=24 tp=3");
+    const int64_t straddling_ns = predict(&it, false).times_ns[DT_TIME_TP];
+    it.run.cluster.gpus_per_host = 6;
+    ck_assert_int_gt(straddling_ns, 3 * predict(&it, false).times_ns[DT_TIME_TP]);
+}
+END_TEST
+
+/* A long gather gives the host a lead, which a thousand microbatches use up. */
+START_TEST(no_step_is_shorter_than_its_launches)
+{
+    test_run it = make_run(SMALL "framework=megatron gpus=16 zero=1 global_batch=16000");
+    const int64_t quick_ns = predict(&it, false).step_ns;
+    it.run.cluster.host_network_gbit = 1;
+    ck_assert_int_gt(predict(&it, false).step_ns, quick_ns);
+}
+END_TEST
+
 static dt_prediction on_slow_network(const char *text)
 {
     test_run it = make_run(text);
@@ -229,6 +250,8 @@ Suite *test_suite(void)
     tcase_add_test(tcase, megatron_overlaps_a_virtual_stage_with_the_one_before_it);
     tcase_add_test(tcase, a_ranks_stages_share_their_blank_gradients);
     tcase_add_test(tcase, larger_hosts_make_no_larger_rack);
+    tcase_add_test(tcase, a_group_that_straddles_two_hosts_holds_up_all);
+    tcase_add_test(tcase, no_step_is_shorter_than_its_launches);
     tcase_add_test(tcase, fsdp_sums_only_the_shards_of_a_tied_gradient);
     tcase_add_test(tcase, slow_messages_widen_the_interval);
     return suite_of("prediction", tcase);

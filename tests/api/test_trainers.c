@@ -54,6 +54,7 @@ static const struct {
     {TRAIN_STEP "tp=2 async_tp=1", "async_tp true", "async_tp=0"},
     {TRAIN_STEP "experts=4 tp=2 dp_shard=2 ep=2", "ep 2", "tp=1"},
     {TRAIN_STEP "experts=4 ep=4 dp_shard=2 dp_replicate=2", "ep 4", "zero=0"},
+    {TRAIN_STEP "pp=2 recompute_layers=1", "recompute_layers 1", "pp=1"},
     {TRAIN_STEP "recompute=attention", "recompute attention", "recompute=selective-layer"},
     {TRAIN_STEP "kernels=fused", "kernels fused", "kernels=compiled"},
     {TRAIN_STEP "loss=fused", "loss fused", "kernels=compiled"},
@@ -85,7 +86,10 @@ static dt_trainer_settings settings_of(dt_trainer trainer, const char *run, cons
     const test_run it = make_run(run);
     dt_trainer_settings settings;
     dt_error err;
-    assert_ok(dt_trainer_settings_make(trainer, &it.run, path, arena, &settings, &err), err);
+    assert_ok(dt_trainer_settings_make(trainer,
+                                       (dt_settings_request){&it.run, path, INT64_C(1) << 30},
+                                       arena, &settings, &err),
+              err);
     return settings;
 }
 
@@ -160,8 +164,8 @@ START_TEST(megatrons_text_is_its_arguments)
         it.run.optimizer = DT_ADAM;
         dt_arena arena = {0};
         dt_trainer_settings settings = {.text = ""};
-        const dt_status status =
-            dt_trainer_settings_make(DT_TRAINER_MEGATRON, &it.run, NULL, &arena, &settings, NULL);
+        const dt_status status = dt_trainer_settings_make(
+            DT_TRAINER_MEGATRON, (dt_settings_request){.run = &it.run}, &arena, &settings, NULL);
         expect(&it, status == dt_trainer_check(DT_TRAINER_MEGATRON, &it.run, NULL));
         accepted += status == DT_OK;
         const char *rest = settings.text;

@@ -71,7 +71,29 @@ def test_flags_fix_and_narrow_the_choices():
     assert (only["recompute_layers"], only["last_stage_layers"]) == (1, 0)
     assert only["virtual_stages"] > 1
     assert any("No layout is possible with --tp 3" in note for note in it["notes"])
-    assert all(other["change"].startswith("microbatch") for other in it["alternatives"])
+    assert {other["change"].split()[0] for other in it["alternatives"]} == {"microbatch"}
+
+
+def test_listed_values_are_tried_beyond_the_first():
+    flags = [*LAYOUT, "--tp=1", "--framework=torchtitan"]
+    for counts in ("1,6", "6,1"):
+        best = report(*flags, "--pp=1", "--recompute-layers", counts)["layouts"][0]
+        assert best["recompute_layers"] == 6
+    best = report(*flags, "--pp=2", "--virtual-stages=1", "--first-stage-layers=6")["layouts"][0]
+    assert best["last_stage_layers"] == 0
+
+
+def test_a_measured_layout_is_known_under_any_description():
+    fixed = "--framework=megatron --tp=2 --pp=2 --microbatch=1 --recompute=none --sequence-parallel"
+    described = [*JOB, *fixed.split(), "--device=H100", "--virtual-stages=1"]
+    step_s = 2 * report("predict", *described, "--effort=0")["step_us"] / 10**6
+    flags = [*described, "--first-stage-layers=3", "--zero=1", "--overlap-param-gather"]
+    run_fields = report("predict", *described, "--effort=0")["run"]
+    predicted([{**run_fields, "step_s": step_s}])
+    assert run("import", "runs.csv", "--db", "costs.db").returncode == 0
+    it = report("layout", *flags, "--db", "costs.db")
+    assert it["layouts"][0]["predicted_step_s"] == pytest.approx(step_s, rel=Decimal("1e-4"))
+    assert any("This very run was measured" in note for note in it["notes"])
 
 
 def test_less_memory_takes_more_recomputation_and_says_why():
@@ -100,7 +122,7 @@ def test_if_nothing_fits_the_fewest_gpus_are_given():
     assert fewest > 2
     for gpus in (count for count in range(2, fewest, 2) if 24 % count == 0):
         assert report(*flags, "--gpus", str(gpus))["fewest_gpus"] == fewest
-    assert f"The fewest GPUs on which one does are {fewest}" in table(*flags, "--gpus", "1")
+    assert f"The fewest GPUs on which there is one are {fewest}" in table(*flags, "--gpus", "1")
 
 
 def test_the_printed_flags_give_the_printed_step():
@@ -130,6 +152,18 @@ def test_a_trainer_that_was_not_named_gives_way():
     assert "--trainer none" in refusal(*flags, "--framework", "torchtitan")
 
 
+def test_a_trainers_rules_are_named_if_only_they_keep_a_layout_from_fitting():
+    flags = [*LAYOUT, "--tp=1", "--pp=1", "--microbatch=2", "--recompute=none,selective-layer"]
+    free = report(*flags, "--zero=3", "--dp-replicate=1")["layouts"][0]
+    flags += ["--memory-limit", f"{free['predicted_allocated_gib'] - Decimal('0.2')}GiB"]
+    it = report(*flags)
+    assert (it["layouts"][0]["recompute"], it["layouts"][0]["settings"]) == (
+        "selective-layer",
+        None,
+    )
+    assert any("torchtitan cannot run recompute" in note for note in it["notes"])
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
@@ -137,6 +171,9 @@ def test_a_trainer_that_was_not_named_gives_way():
         (["--gpus", "3", "--tp", "3"], 1, "tp 3 does not divide heads 8"),
         (["--ep", "2"], 1, "the model has no experts"),
         (["--framework=megatron", "--pp=2", "--schedule=gpipe"], 1, "it has only 1F1B"),
+        (["--recompute=none", "--recompute-layers=2"], 1, "goes only with recompute full"),
+        (["--global-batch", "64250746560"], 1, "it counts sequences, not tokens"),
+        (["--memory-limit", "70"], 2, "is 70 bytes"),
         (["--tp", "2,,4"], 2, "values between commas"),
         (["--tp", "2,x"], 2, "tp: expected a whole number"),
         (["--seq-len", "128,256"], 2, "seq_len: expected a whole number"),

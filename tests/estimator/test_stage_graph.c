@@ -30,6 +30,9 @@ static const struct {
     {SMALL "layers=9 pp=4", {2, 3, 2, 2}, {0}},
     {SMALL "layers=10 pp=2 virtual_stages=2", {2, 3, 3, 2}, {0}},
     {SMALL "layers=11 pp=4", {3, 3, 3, 2}, {0}},
+    {SMALL "layers=9 pp=4 first_stage_layers=0 last_stage_layers=4", {0, 3, 2, 4}, {0}},
+    {SMALL "layers=9 pp=4 first_stage_layers=1", {1, 3, 3, 2}, {0}},
+    {SMALL "layers=9 pp=4 last_stage_layers=1", {2, 3, 3, 1}, {0}},
     {SMALL "layers=8 pp=4 experts=4 dense_layers=3", {2, 1, 0, 0}, {0, 1, 2, 2}},
 };
 
