@@ -19,15 +19,20 @@ typedef struct {
     dt_arena arena;
 } problem;
 
-static void set_up(problem *p, uint64_t seed)
+static void set_up_graph(problem *p, dt_graph *graph)
 {
-    *p = (problem){.s = schedule_graph(random_graph(seed, NODES), NULL, "0")};
+    *p = (problem){.s = schedule_graph(graph, NULL, "0")};
     dt_error *err = &p->s.err;
     assert_ok(dt_simulator_init(p->s.graph, p->s.costs, &p->simulator, err), *err);
     assert_ok(dt_tasks_build(&p->simulator, (dt_task_rules){.is_cautious = true}, &p->arena,
                              &p->directions[0], err),
               *err);
     assert_ok(dt_tasks_mirror(&p->directions[0], &p->arena, &p->directions[1], err), *err);
+}
+
+static void set_up(problem *p, uint64_t seed)
+{
+    set_up_graph(p, random_graph(seed, NODES));
 }
 
 static void tear_down(problem *p)
@@ -235,6 +240,23 @@ START_TEST(the_best_cut_is_reached_and_no_order_holds_less)
 }
 END_TEST
 
+/* The all-reduce holds 20 bytes while it runs, and 10 before and after. The peak is at `big`. */
+START_TEST(straightening_brings_back_an_all_reduce_from_behind_the_peak)
+{
+    problem p;
+    set_up_graph(&p, make_graph(KEPT("x", 1) WORK("dw", "'x'", 1, 10) SEND("c", "dw", 5, 10)
+                                    WAIT("w", "c") WORK("big", "'x'", 9, 100)
+                                        WORK("t", "'big'", 1, 1) WORK("z", "'w','t'", 1, 50) END,
+                                ""));
+    uint32_t order[] = {0, 3, 4, 1, 2, 5};
+    ck_assert_uint_eq(p.directions[0].count, DT_COUNT(order));
+    assert_ok(dt_min_peak_straighten(&p.directions[0], order, &p.s.err), p.s.err);
+    for (uint32_t position = 0; position < DT_COUNT(order); position++)
+        ck_assert_uint_eq(order[position], position);
+    tear_down(&p);
+}
+END_TEST
+
 START_TEST(straightening_never_raises_the_peak)
 {
     for (uint64_t seed = 0, state = 0; seed < SEEDS; seed++) {
@@ -283,6 +305,7 @@ Suite *test_suite(void)
     tcase_add_test(tcase, any_order_of_tasks_scores_as_its_nodes_do);
     tcase_add_loop_test(tcase, guard_allows_exactly_the_moves_that_fit, 0, 2);
     tcase_add_test(tcase, the_best_cut_is_reached_and_no_order_holds_less);
+    tcase_add_test(tcase, straightening_brings_back_an_all_reduce_from_behind_the_peak);
     tcase_add_test(tcase, straightening_never_raises_the_peak);
     tcase_add_loop_test(tcase, a_sweep_stays_within_its_limit_and_mostly_gains, 0, 2);
     tcase_add_test(tcase, the_sort_is_stable_and_agrees_with_the_heap);
