@@ -337,19 +337,21 @@ static void improve(minimizer *m, bool backwards, measured_order *trial, measure
     keep_lower(m, trial, best);
 }
 
-/* After the depth-first orders, each new peak gets an extra round with its best cut. */
-static void run_rounds(minimizer *m, int64_t goal_bytes, int64_t rounds, measured_order *best,
-                       measured_order *trial)
+/* From round `cuts_from` on, each new peak gets an extra round with its best cut. */
+static void run_rounds(minimizer *m, int64_t goal_bytes, int64_t rounds, int64_t cuts_from,
+                       measured_order *best, measured_order *trial)
 {
     int64_t cuts_left = MAX_CUTS;
     int64_t cut_bytes = INT64_MAX; /* the peak at the last cut */
-    for (int64_t round = 1; round < rounds && best->peak_bytes > goal_bytes;) {
+    for (int64_t round = 1; best->peak_bytes > goal_bytes;) {
         bool backwards = round % 2;
-        if (round >= MIN_ROUNDS && best->peak_bytes < cut_bytes && cuts_left-- > 0) {
+        if (round >= cuts_from && best->peak_bytes < cut_bytes && cuts_left-- > 0) {
             cut_bytes = best->peak_bytes;
             goal_bytes = dt_max(goal_bytes, cut_at_peak(m, best, trial->tasks));
             if (best->peak_bytes <= goal_bytes)
                 break;
+        } else if (round >= rounds) {
+            break;
         } else if (round++ < MIN_ROUNDS) {
             order_by_demand(m, backwards, trial->tasks);
         } else {
@@ -373,7 +375,10 @@ static dt_status search(minimizer *m, int64_t goal_bytes, int64_t budget_tasks, 
     if (arena->failed)
         return DT_NO_MEMORY(err);
     int64_t rounds = MIN_ROUNDS + budget_tasks / (tasks->count + ROUND_OVERHEAD);
-    run_rounds(m, dt_max(goal_bytes, floor_bytes(tasks)), rounds, best, trial);
+    /* Cuts lower a peak fast, but into a dead end that random changes might have passed. So where a
+     * limit must be met, they come last. */
+    int64_t cuts_from = goal_bytes > 0 ? rounds : MIN_ROUNDS;
+    run_rounds(m, dt_max(goal_bytes, floor_bytes(tasks)), rounds, cuts_from, best, trial);
     return DT_OK;
 }
 

@@ -8,8 +8,8 @@
 /* Numbers of passes. */
 enum {
     AFTER_EACH_START = 6,
-    AT_LOWEST_LIMIT = 12,
-    AT_EACH_LIMIT = 4,
+    AT_LOWEST_LIMIT = 24,
+    AT_EACH_LIMIT = 8,
     BETWEEN_SWEEPS = 3,
     BEFORE_GOING_BACK = 6, /* to the best order, if none of them improves it */
 };
@@ -143,6 +143,9 @@ static dt_status climb(refiner *r, int64_t limit_bytes, dt_error *err)
             r->transfer_bytes / FIRST_RISE + (s->limit_bytes - lowest_bytes) / 3 + 1;
         int64_t left_bytes = limit_bytes - s->limit_bytes;
         s->limit_bytes += rise < MAX_RISES ? dt_min(rise_bytes, left_bytes) : left_bytes;
+        /* An order that was shaped by less memory may never learn to use more. */
+        if (rise % 2 == 0)
+            start_afresh(r, rise / 2 % 2);
         go_back_to_best(r);
         refine(r, AT_EACH_LIMIT, CLOSE_ENOUGH);
     }

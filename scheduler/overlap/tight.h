@@ -3,7 +3,7 @@
  * Passes spend memory greedily, so their results scatter, and more memory could give a slower step.
  * Here one search climbs a fixed series of limits, from the lowest peak found. It does the same
  * whatever the user's limit is, and only stops there. So a higher limit gets all the orders that a
- * lower one gets, but for those of the last few passes. */
+ * lower one gets, but for those of the passes at that limit itself. */
 #ifndef DT_SCHEDULER_OVERLAP_TIGHT_H
 #define DT_SCHEDULER_OVERLAP_TIGHT_H
 
