@@ -264,7 +264,7 @@ def judge_memory(bench: Bench, folder: Path) -> None:
     layers.write_text(LAYERS)
     for ranks, each, microbatches, transfer_us in LAYER_CASES:
         flags = f"--ranks {ranks} --stages-per-rank {each} --microbatches {microbatches}"
-        words = *flags.split(), "--transfer-us", str(transfer_us), "--layers", layers
+        words = *flags.split(), "--transfer-us", str(transfer_us), "--layers", str(layers)
         results.append(measure_thrift(bench, f"layers-p{ranks}x{each}-m{microbatches}", *words))
 
     optimal = sum(result.is_optimal for result in results)
