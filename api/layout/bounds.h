@@ -14,6 +14,10 @@ dt_status dt_shape_bound(dt_bounder *bounder, const dt_training *run, dt_layout_
                          dt_error *err);
 /* For the run's own stages. */
 dt_layout_bound dt_layout_bound_of(const dt_training *run, const dt_unit_bounds *bounds);
+/* Another for the step, which sees the stalls between uneven stages: the pipeline's simulator runs
+ * their bounds. */
+dt_status dt_simulated_step_bound(const dt_training *run, const dt_unit_bounds *bounds,
+                                  double *step_ns, dt_error *err);
 
 /* The least step, however the stages divide what one microbatch takes of a GPU and of its host. */
 double dt_shared_step_ns(const dt_training *run, double gpu_ns, double host_ns);

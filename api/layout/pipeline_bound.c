@@ -1,6 +1,9 @@
 /* Bounds a whole layout by adding its units' bounds up into stages, and those into ranks. */
 #include "api/layout/bounds.h"
 
+#include "api/predict/whole_step.h"
+#include "scheduler/pipeline/simulate.h"
+
 #include <math.h>
 
 /* Neighbouring units can share a kernel, which their own bounds do not see. */
@@ -14,10 +17,11 @@ typedef struct {
 /* What one stage needs at least. */
 typedef struct {
     double gpu_ns, host_ns; /* of a usual forward and backward */
-    double path_ns;         /* that they add to a microbatch's trip, with its messages */
-    double turn_ns;         /* for which they hold up the rank */
-    double once_ns;         /* what the first forward and the last backward take beyond that */
-    double hidden_ns;       /* the most of this that the rank's stage before it can hide */
+    double passes_ns[DT_PASS_COUNT];
+    double path_ns;   /* that they add to a microbatch's trip, with its messages */
+    double turn_ns;   /* for which they hold up the rank */
+    double once_ns;   /* what the first forward and the last backward take beyond that */
+    double hidden_ns; /* the most of this that the rank's stage before it can hide */
     double update_ns;
     double state_bytes, saved_bytes, transient_bytes;
 } stage_bound;
@@ -121,7 +125,8 @@ static void add_pass(const dt_training *run, const dt_unit_bounds *bounds,
     const double host_ns = dt_training_microbatches(run) > 1 ? pass.host_ns : 0;
     it->gpu_ns += usual_ns;
     it->host_ns += host_ns;
-    it->path_ns += dt_training_blocks_on_messages(run) ? larger(usual_ns, host_ns) : usual_ns;
+    it->path_ns += it->passes_ns[direction] =
+        dt_training_blocks_on_messages(run) ? larger(usual_ns, host_ns) : usual_ns;
 }
 
 static stage_bound bound_stage(const dt_training *run, const dt_unit_bounds *bounds, int64_t stage)
@@ -231,6 +236,46 @@ dt_layout_bound dt_layout_bound_of(const dt_training *run, const dt_unit_bounds 
         fullest_bytes = larger(fullest_bytes, bytes + transient_bytes);
     }
     return (dt_layout_bound){TIME_MARGIN * (larger(longest_ns, trip_ns) + ends_ns), fullest_bytes};
+}
+
+/* `ends_ns` gets what the first rank does once a step. */
+static void describe_stages(const dt_training *run, const dt_unit_bounds *bounds,
+                            dt_pipeline *pipeline, double *ends_ns)
+{
+    const int64_t blocked_ns =
+        dt_training_blocks_on_messages(run) ? (int64_t)bounds->message_ns : 0;
+    pipeline->transfer_ns = (int64_t)bounds->message_ns - blocked_ns;
+    for (uint32_t s = 0; s < pipeline->stage_count; s++) {
+        const stage_bound it = bound_stage(run, bounds, s);
+        pipeline->stages[s] =
+            (dt_stage){.rank = s % pipeline->rank_count,
+                       .forward_ns = (int64_t)it.passes_ns[DT_FORWARD_PASS] + blocked_ns,
+                       .backward_ns = (int64_t)it.passes_ns[DT_BACKWARD_PASS] + blocked_ns};
+        if (pipeline->stages[s].rank == 0)
+            *ends_ns += it.once_ns - (s ? it.hidden_ns : 0) + it.update_ns;
+    }
+}
+
+dt_status dt_simulated_step_bound(const dt_training *run, const dt_unit_bounds *bounds,
+                                  double *step_ns, dt_error *err)
+{
+    dt_pipeline pipeline = {.rank_count = (uint32_t)run->pp,
+                            .stage_count = (uint32_t)dt_training_stage_count(run),
+                            .microbatch_count = (uint32_t)dt_training_microbatches(run)};
+    if (!(pipeline.stages = DT_NEW(&pipeline.arena, dt_stage, pipeline.stage_count)))
+        return DT_NO_MEMORY(err);
+    double ends_ns = 0;
+    describe_stages(run, bounds, &pipeline, &ends_ns);
+    dt_timetable timetable;
+    dt_pipeline_run result;
+    dt_status status =
+        dt_named_build(dt_own_schedule(run), &pipeline, &pipeline.arena, &timetable, err);
+    if (status == DT_OK)
+        status = dt_pipeline_simulate(&pipeline, &timetable, &pipeline.arena, &result, err);
+    if (status == DT_OK)
+        *step_ns = TIME_MARGIN * ((double)result.step_ns + ends_ns);
+    dt_arena_free(&pipeline.arena);
+    return status;
 }
 
 double dt_shared_step_ns(const dt_training *run, double gpu_ns, double host_ns)

@@ -315,6 +315,17 @@ static dt_status judge_bound(search *it, const dt_training *run, dt_layout_bound
     return DT_OK;
 }
 
+static int64_t stage_runs(const dt_training *run)
+{
+    return dt_training_stage_count(run) * dt_training_microbatches(run);
+}
+
+/* Stalls matter most to such a pipeline, and simulating it costs far less than a new stage does. */
+static bool is_short_pipeline(const dt_training *run)
+{
+    return run->pp > 1 && stage_runs(run) <= 2048;
+}
+
 /* Recomputes more and more layers until the layout fits or is too slow. */
 static dt_status predict_whole(search *it, whole_layout *layout, const dt_unit_bounds *bounds,
                                dt_error *err)
@@ -322,6 +333,11 @@ static dt_status predict_whole(search *it, whole_layout *layout, const dt_unit_b
     for (;;) {
         bool may_win = false, may_fit = false;
         DT_TRY(judge_bound(it, &layout->run, layout->bound, &may_win, &may_fit, err));
+        if (may_win && may_fit && is_short_pipeline(&layout->run)) {
+            it->searcher->predictor.work += PREDICTION_WORK + stage_runs(&layout->run) / 12;
+            DT_TRY(dt_simulated_step_bound(&layout->run, bounds, &layout->bound.step_ns, err));
+            DT_TRY(judge_bound(it, &layout->run, layout->bound, &may_win, &may_fit, err));
+        }
         if (may_win && may_fit) {
             dt_found_layout found;
             DT_TRY(dt_layout_predict(it->searcher, &layout->run, &found, err));

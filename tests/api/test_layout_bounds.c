@@ -27,6 +27,9 @@ START_TEST(no_bound_passes_its_prediction)
     dt_unit_bounds bounds;
     assert_ok(dt_unit_bounds_make(&searcher.bounder, &it.run, true, &bounds, &err), err);
     expect_below(&it, "the whole", &searcher, dt_layout_bound_of(&it.run, &bounds), &predicted);
+    dt_layout_bound bound = {0, 0};
+    assert_ok(dt_simulated_step_bound(&it.run, &bounds, &bound.step_ns, &err), err);
+    expect_below(&it, "the simulation", &searcher, bound, &predicted);
 
     dt_training open = it.run;
     open.overlap_grad_reduce = open.overlap_param_gather = false;
@@ -38,7 +41,7 @@ START_TEST(no_bound_passes_its_prediction)
     open.recompute = DT_RECOMPUTE_NONE;
     open.recompute_layers = 0;
     assert_ok(dt_unit_bounds_make(&searcher.bounder, &open, false, &bounds, &err), err);
-    dt_layout_bound bound = {dt_balanced_step_ns(&open, &bounds), 0};
+    bound.step_ns = dt_balanced_step_ns(&open, &bounds);
     expect_below(&it, "any stages", &searcher, bound, &predicted);
 
     assert_ok(dt_shape_bound(&searcher.bounder, &open, &bound, &err), err);
