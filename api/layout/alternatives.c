@@ -31,9 +31,8 @@ typedef struct {
     int likeness;          /* -1 while there is none */
 } comparison;
 
-static dt_status keep_most_alike(void *context, const dt_training *run, bool *stops, dt_error *err)
+static dt_status keep_most_alike(void *context, const dt_training *run, dt_error *err)
 {
-    (void)stops;
     (void)err;
     comparison *it = context;
     int likeness = 0;

@@ -154,6 +154,12 @@ static stage_bound bound_stage(const dt_training *run, const dt_unit_bounds *bou
     return it;
 }
 
+/* What a stage of the first rank adds before and after the pipeline. Nothing hides the first's. */
+static double outside_ns(const stage_bound *it, bool is_first)
+{
+    return it->once_ns - (is_first ? 0 : it->hidden_ns) + it->update_ns;
+}
+
 /* The forwards that a rank has run when its warm-up ends, as in scheduler/pipeline/named.c. They
  * take `group` microbatches through each of its stages in turn. */
 typedef struct {
@@ -211,7 +217,7 @@ dt_layout_bound dt_layout_bound_of(const dt_training *run, const dt_unit_bounds 
     const size_t count = list_ranges(run, bounds, ranges);
     const double microbatches = (double)dt_training_microbatches(run);
     double above_ns = 0, trip_ns = -2 * bounds->message_ns, longest_ns = 0, fullest_bytes = 0;
-    double ends_ns = ranges[0].bound.hidden_ns; /* nothing runs before the first stage */
+    double ends_ns = 0;
     for (int64_t rank = 0; rank < run->pp; rank++) {
         const warm_up held = warm_up_of(run, rank);
         double turns_ns = 0, first_ns = 0, bytes = 0, transient_bytes = 0;
@@ -224,8 +230,7 @@ dt_layout_bound dt_layout_bound_of(const dt_training *run, const dt_unit_bounds 
             first_ns = chunk ? first_ns : it->bound.path_ns;
             trip_ns += stages * it->bound.path_ns;
             turns_ns += stages * it->bound.turn_ns;
-            ends_ns +=
-                rank ? 0 : stages * (it->bound.once_ns - it->bound.hidden_ns + it->bound.update_ns);
+            ends_ns += rank ? 0 : stages * outside_ns(&it->bound, chunk == 0);
             bytes += stages * it->bound.state_bytes +
                      (double)in_flight(held, chunk, end) * it->bound.saved_bytes;
             transient_bytes = larger(transient_bytes, it->bound.transient_bytes);
@@ -252,7 +257,7 @@ static void describe_stages(const dt_training *run, const dt_unit_bounds *bounds
                        .forward_ns = (int64_t)it.passes_ns[DT_FORWARD_PASS] + blocked_ns,
                        .backward_ns = (int64_t)it.passes_ns[DT_BACKWARD_PASS] + blocked_ns};
         if (pipeline->stages[s].rank == 0)
-            *ends_ns += it.once_ns - (s ? it.hidden_ns : 0) + it.update_ns;
+            *ends_ns += outside_ns(&it, s == 0);
     }
 }
 

@@ -99,7 +99,7 @@ static int64_t usual_batch(const dt_layout_space *space, int64_t gpus)
     int64_t multiple = 1;
     for (size_t k = 0; k < sizes->count && multiple <= space->fields[DT_CHOOSE_MICROBATCH]->most;
          k++)
-        multiple *= sizes->values[k] / dt_gcd(multiple, sizes->values[k]);
+        multiple *= sizes->values[k] / dt_max(dt_gcd(multiple, sizes->values[k]), 1);
     return dt_min(gpus * multiple, DT_MAX_STEP_TOKENS);
 }
 

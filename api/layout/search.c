@@ -249,9 +249,8 @@ static dt_status look_for_stages(search *it, const dt_training *run, progress_ki
                                  : push(it, run, progress + 1, most_ns, -1, err);
 }
 
-static dt_status add_shape(void *context, const dt_training *run, bool *stops, dt_error *err)
+static dt_status add_shape(void *context, const dt_training *run, dt_error *err)
 {
-    (void)stops;
     search *it = context;
     it->searcher->predictor.work += 2;
     if (dt_training_check(run, NULL) != DT_OK)
@@ -263,18 +262,16 @@ static dt_status add_shape(void *context, const dt_training *run, bool *stops, d
                : DT_OK;
 }
 
-static dt_status add_recompute(void *context, const dt_training *run, bool *stops, dt_error *err)
+static dt_status add_recompute(void *context, const dt_training *run, dt_error *err)
 {
-    (void)stops;
     search *it = context;
     return dt_layout_space_can_finish(it->space, DT_CHOOSE_DP_SHARD, run, NULL)
                ? push(it, run, HAS_RECOMPUTE, it->parent_ns, -1, err)
                : DT_OK;
 }
 
-static dt_status add_sharding(void *context, const dt_training *run, bool *stops, dt_error *err)
+static dt_status add_sharding(void *context, const dt_training *run, dt_error *err)
 {
-    (void)stops;
     search *it = context;
     if (!dt_layout_space_can_finish(it->space, DT_CHOOSE_SCHEDULE, run, NULL))
         return DT_OK;

@@ -228,8 +228,9 @@ typedef struct {
     const dt_layout_space *space;
     dt_choice last;
     dt_layout_visitor visitor;
-    bool is_brief; /* it only has to meet some run that is admitted */
-    bool stops;
+    /* If not NULL, the walk only has to meet some run that is admitted, and ends once this is set.
+     */
+    const bool *is_found;
 } walk;
 
 /* Another sharding than the plainest, or a third stage on a rank, makes no refused run possible.
@@ -245,17 +246,17 @@ static bool adds_nothing(const dt_layout_space *space, dt_choice choice, int64_t
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): it goes one level down for each choice. */
-static dt_status walk_from(walk *it, dt_choice choice, const dt_training *run, dt_error *err)
+static dt_status walk_from(const walk *it, dt_choice choice, const dt_training *run, dt_error *err)
 {
     if (choice > it->last)
-        return it->visitor.visit(it->visitor.context, run, &it->stops, err);
-    if (is_moot(choice, run) || (it->is_brief && adds_nothing(it->space, choice, 0)))
+        return it->visitor.visit(it->visitor.context, run, err);
+    if (is_moot(choice, run) || (it->is_found && adds_nothing(it->space, choice, 0)))
         return walk_from(it, choice + 1, run, err);
     value_list list;
     list.count = 0;
     add_values(&list, it->space, choice, run);
-    for (size_t k = 0; k < list.count && !it->stops; k++) {
-        if (it->is_brief && adds_nothing(it->space, choice, list.values[k]))
+    for (size_t k = 0; k < list.count && !(it->is_found && *it->is_found); k++) {
+        if (it->is_found && adds_nothing(it->space, choice, list.values[k]))
             break;
         if (!dt_layout_space_allows(it->space, choice, list.values[k]))
             continue;
@@ -269,7 +270,7 @@ static dt_status walk_from(walk *it, dt_choice choice, const dt_training *run, d
 dt_status dt_layout_space_walk(const dt_layout_space *space, dt_choice first, dt_choice last,
                                const dt_training *run, dt_layout_visitor visitor, dt_error *err)
 {
-    return walk_from(&(walk){space, last, visitor, false, false}, first, run, err);
+    return walk_from(&(walk){space, last, visitor, NULL}, first, run, err);
 }
 
 bool dt_layout_space_admits(const dt_layout_space *space, const dt_training *run)
@@ -332,7 +333,7 @@ static void choose_ends(const dt_layout_space *space, size_t pair, dt_training *
     }
 }
 
-static dt_status try_to_finish(void *context, const dt_training *plain, bool *stops, dt_error *err)
+static dt_status try_to_finish(void *context, const dt_training *plain, dt_error *err)
 {
     (void)err;
     finisher *it = context;
@@ -346,7 +347,7 @@ static dt_status try_to_finish(void *context, const dt_training *plain, bool *st
         run.recompute_layers = dt_max(run.recompute_layers, counts->values[k]);
     for (size_t pair = 0; pair < pairs && !it->is_found; pair++) {
         choose_ends(it->space, pair, &run);
-        *stops = it->is_found = dt_layout_space_admits(it->space, &run);
+        it->is_found = dt_layout_space_admits(it->space, &run);
         if (!it->is_found && it->wants_refusals && it->counted_runs < MAX_COUNTED_RUNS)
             count_refusal(it, &run);
     }
@@ -357,7 +358,7 @@ bool dt_layout_space_can_finish(const dt_layout_space *space, dt_choice first,
                                 const dt_training *run, dt_error *why)
 {
     finisher it = {space, .wants_refusals = why != NULL};
-    walk brief = {space, DT_CHOOSE_VIRTUAL_STAGES, {try_to_finish, &it}, true, false};
+    const walk brief = {space, DT_CHOOSE_VIRTUAL_STAGES, {try_to_finish, &it}, &it.is_found};
     (void)walk_from(&brief, first, run, NULL);
     int commonest = 0;
     for (int k = 1; k < MAX_REFUSALS; k++)

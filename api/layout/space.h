@@ -68,9 +68,9 @@ void dt_layout_space_choose(const dt_layout_space *space, dt_choice choice, int6
                             dt_training *run);
 
 /* In `run`, the choices that are still open have their plainest values: the most sharding, one
- * stage on a rank, and no recomputation. Setting `*stops` ends the walk. */
+ * stage on a rank, and no recomputation. */
 typedef struct {
-    dt_status (*visit)(void *context, const dt_training *run, bool *stops, dt_error *err);
+    dt_status (*visit)(void *context, const dt_training *run, dt_error *err);
     void *context;
 } dt_layout_visitor;
 

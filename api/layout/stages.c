@@ -60,10 +60,8 @@ static dt_status try_stages(dt_stage_scan *scan, dt_training *run, dt_error *err
 
 /* The layers on each stage */
 
-static dt_status try_even_stages(void *context, const dt_training *plain, bool *stops,
-                                 dt_error *err)
+static dt_status try_even_stages(void *context, const dt_training *plain, dt_error *err)
 {
-    (void)stops;
     dt_stage_scan *scan = context;
     const dt_listed_values *listed = scan->space->listed;
     dt_training run = *plain;
@@ -73,10 +71,8 @@ static dt_status try_even_stages(void *context, const dt_training *plain, bool *
     return try_stages(scan, &run, err);
 }
 
-static dt_status try_uneven_stages(void *context, const dt_training *plain, bool *stops,
-                                   dt_error *err)
+static dt_status try_uneven_stages(void *context, const dt_training *plain, dt_error *err)
 {
-    (void)stops;
     dt_stage_scan *scan = context;
     dt_training run = *plain;
     if (run.pp == 1 || !dt_layout_space_admits(scan->space, &run))

@@ -103,6 +103,13 @@ static const char *larger_degrees(const dt_training *run, dt_degree other, bool 
     return has_tp || has_other ? room : NULL;
 }
 
+static const char *more_recomputation(const dt_training *run)
+{
+    if (run->recompute_layers)
+        return "more --recompute-layers";
+    return run->recompute != DT_RECOMPUTE_FULL ? "--recompute full" : NULL;
+}
+
 dt_memory_advice dt_advise_on_memory(const dt_training *run, const dt_prediction *prediction)
 {
     dt_memory_advice advice = {""};
@@ -117,8 +124,7 @@ dt_memory_advice dt_advise_on_memory(const dt_training *run, const dt_prediction
                                    : larger_degrees(run, DT_DEGREE_PP, false, rooms[1]);
     const char *const for_activations[] = {
         run->microbatch > 1 ? "a smaller --microbatch" : NULL,
-        run->recompute != DT_RECOMPUTE_FULL ? "--recompute full" : NULL,
-        run->recompute_layers ? "more --recompute-layers" : NULL,
+        more_recomputation(run),
         run->attention == DT_ATTENTION_UNFUSED ? "--attention flash" : NULL,
         run->tp > 1 && !run->sequence_parallel ? "--sequence-parallel" : NULL,
         run->pp > 1 && run->schedule == DT_GPIPE ? "--schedule 1f1b" : NULL,
