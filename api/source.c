@@ -40,12 +40,28 @@ static dt_status plan_job(bool schedules, const dt_options *options, dt_source *
     return DT_OK;
 }
 
-/* The size of the rank classes, if they are equal runs of consecutive ranks; else 1. */
+/* Whether a collective of one class's first rank has the first rank of each class that is in it. */
+static bool joins_first_ranks(const dt_instance *it, uint32_t width)
+{
+    uint32_t classes = 0;
+    uint32_t firsts = 0;
+    for (uint32_t k = 0; k < it->count; k++) {
+        classes += k == 0 || it->places[k].rank / width != it->places[k - 1].rank / width;
+        firsts += it->places[k].rank % width == 0;
+    }
+    return firsts == 0 || firsts == classes;
+}
+
+/* The size of the rank classes, if they are equal runs of consecutive ranks, and their first ranks
+ * are each other's partners; else 1. */
 static uint32_t find_width(const dt_job_plan *plan)
 {
     uint32_t width = plan->job->rank_count / plan->part_count;
     for (uint32_t r = 0; r < plan->job->rank_count; r++)
         if (plan->part_of[r] != r / width)
+            return 1;
+    for (uint32_t m = 0; m < plan->job->instance_count; m++)
+        if (!joins_first_ranks(&plan->job->instances[m], width))
             return 1;
     return width;
 }

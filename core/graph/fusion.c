@@ -5,9 +5,6 @@
 
 #include <math.h>
 
-/* Inductor's limit on the loads of a result that several nodes read. */
-enum { MAX_SHARED_LOADS = 4 };
-
 typedef struct {
     uint32_t count; /* of fused nodes that read it */
     bool is_needed; /* in memory, by a library call or a write in place */
@@ -125,7 +122,7 @@ static bool must_store(const dt_graph *graph, const dt_node *node, const readers
     for (uint32_t k = 0; k < node->output_count; k++) {
         uint32_t storage = node->outputs[k].storage;
         if (storage != DT_NONE && (graph->storages[storage].is_kept || of[storage].is_needed ||
-                                   (of[storage].count > 1 && load_count > MAX_SHARED_LOADS)))
+                                   (of[storage].count > 1 && load_count > DT_MAX_SHARED_LOADS)))
             return true;
     }
     return false;

@@ -48,6 +48,8 @@ void dt_form_kernels(dt_graph *graph, dt_arena *scratch);
  * node with more operands than this, such as a long cat, copies them one by one and is not fused.
  */
 enum { DT_MAX_LOADS = 8, DT_MAX_NODE_LOADS = DT_MAX_LOADS * DT_MAX_LOADS };
+/* Inductor's limit on the loads of a result that several nodes read. */
+enum { DT_MAX_SHARED_LOADS = 4 };
 
 /* Lists what a fused node loads, through any temporaries, and returns how many that is. */
 uint32_t dt_list_loads(const dt_graph *graph, uint32_t index, dt_load loads[DT_MAX_NODE_LOADS]);

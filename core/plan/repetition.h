@@ -51,13 +51,12 @@ typedef struct dt_repetition {
  * accumulators and fills in the orders, whose indices must be in range. */
 dt_status dt_repetition_start(const dt_graph *graph, int64_t microbatches, dt_arena *arena,
                               dt_repetition **out, dt_error *err);
-/* Checks the rules of a template, but not the orders. */
-dt_status dt_repetition_finish(const dt_graph *graph, dt_repetition *it, dt_arena *arena,
-                               dt_error *err);
+/* Checks the rules of a template, but not the orders, and fuses it as it would be when unrolled. */
+dt_status dt_repetition_finish(dt_graph *graph, dt_repetition *it, dt_arena *arena, dt_error *err);
 
 /* `plan` is the object that has the template. `*room` is how many of DT_MAX_COPIES are left. */
-dt_status dt_repetition_read(const dt_json *plan, const dt_graph *graph, int64_t *room,
-                             dt_arena *arena, dt_repetition **out, dt_error *err);
+dt_status dt_repetition_read(const dt_json *plan, dt_graph *graph, int64_t *room, dt_arena *arena,
+                             dt_repetition **out, dt_error *err);
 void dt_repetition_write(const dt_graph *graph, const dt_repetition *it, dt_writer *writer);
 
 typedef struct {

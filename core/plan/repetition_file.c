@@ -137,8 +137,8 @@ static dt_status read_accumulators(const dt_json *plan, const dt_graph *graph, d
     return DT_OK;
 }
 
-dt_status dt_repetition_read(const dt_json *plan, const dt_graph *graph, int64_t *room,
-                             dt_arena *arena, dt_repetition **out, dt_error *err)
+dt_status dt_repetition_read(const dt_json *plan, dt_graph *graph, int64_t *room, dt_arena *arena,
+                             dt_repetition **out, dt_error *err)
 {
     const dt_json *field = dt_json_get(plan, "microbatches");
     int64_t count = 0;

@@ -22,10 +22,12 @@ static uint32_t *merge_calls(const dt_job *job, const uint32_t *first_call, dt_a
     if (!parent || !roots)
         return NULL;
     dt_sets_start(parent, count);
-    for (const dt_instance *it = job->instances; it < job->instances + job->instance_count; it++)
+    for (uint32_t m = 0; m < job->instance_count; m++) {
+        const dt_instance *it = &job->instances[m];
         for (uint32_t k = 1; k < it->count; k++)
             dt_sets_join(parent, call_at(job, first_call, it->places[0]),
                          call_at(job, first_call, it->places[k]));
+    }
     for (uint32_t call = 0; call < count; call++)
         roots[call] = dt_set_root(parent, call);
     return roots;

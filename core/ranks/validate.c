@@ -152,7 +152,8 @@ static uint32_t count_copies(const dt_job *job, dt_place place)
 static dt_status check_counts(const dt_job *job, dt_error *err)
 {
     int64_t calls = 0;
-    for (const dt_instance *it = job->instances; it < job->instances + job->instance_count; it++)
+    for (uint32_t m = 0; m < job->instance_count; m++) {
+        const dt_instance *it = &job->instances[m];
         for (const dt_place *place = it->places; place < it->places + it->count; place++) {
             if (count_copies(job, *place) != count_copies(job, it->places[0]))
                 return DT_BAD_INPUT(
@@ -164,6 +165,7 @@ static dt_status check_counts(const dt_job *job, dt_error *err)
             if ((calls += count_copies(job, *place)) > MAX_CALLS)
                 return DT_BAD_INPUT(err, "the ranks issue more than the limit of 2^33 collectives");
         }
+    }
     return DT_OK;
 }
 

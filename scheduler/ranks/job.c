@@ -7,6 +7,7 @@
 #include "scheduler/ranks/job_search.h"
 #include "scheduler/sim/compact.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -147,6 +148,11 @@ static dt_status validate_rank(const planner *p, uint32_t r, const uint32_t *ord
         dt_simulate_score(simulator, order, &score, NULL) == DT_OK)
         status = dt_refuse_limit(simulator, order, score.peak_bytes, limit_bytes,
                                  "the order's peak", err);
+    const dt_compact_rank compact = compact_rank(&p->classes, p->classes.class_of[r]);
+    if (status == DT_ERR_INFEASIBLE && repetition &&
+        dt_compact_peak(&compact, false, &score.peak_bytes, NULL) == DT_OK)
+        dt_error_append(err, ", and the order's peak is %" PRId64 " bytes (%s)", score.peak_bytes,
+                        dt_label_bytes(score.peak_bytes).text);
     if (status != DT_OK)
         dt_error_prefix(err, "%s", dt_job_label_rank(p->job, r).text);
     return status;

@@ -318,7 +318,7 @@ static dt_status add_orders(const joiner *u, const dt_interleaving *listed,
                             const dt_interleaving *planned, uint32_t first_tie, dt_arena *arena,
                             dt_error *err)
 {
-    const dt_graph *graph = u->out->graph;
+    dt_graph *graph = u->out->graph;
     const dt_rank_template template = {u->rank, u->listed, first_tie, graph->node_count};
     dt_repetition *it = NULL;
     DT_TRY(dt_repetition_start(graph, u->layout->pipeline.microbatch_count, arena, &it, err));

@@ -1,5 +1,5 @@
 /* Any bytes as a job's plan. Whatever loads is checked and scheduled, and the schedule must score
- * the same once saved and read back. */
+ * the same once saved and read back. A compact plan must score the same once unrolled. */
 #include "tests/fuzz/harness.h"
 
 #include "scheduler/ranks/job.h"
@@ -19,21 +19,48 @@ static dt_status read_job(const char *path, dt_job *job, dt_error *err)
     return status;
 }
 
-/* The step, or -1 if the file is refused. */
-static int64_t checked_step_ns(const char *path)
+/* Unrolling a large compact job would take the fuzzer too long. */
+static bool is_small(const dt_job *job)
+{
+    enum { MOST_NODES = 2000 };
+    for (uint32_t g = 0; dt_job_is_compact(job) && g < job->graph_count; g++)
+        if (job->graphs[g].repetition->node_count > MOST_NODES)
+            return false;
+    return true;
+}
+
+static bool make_ordinary(dt_job *job)
+{
+    dt_error err;
+    return !dt_job_is_compact(job) ||
+           (is_small(job) && fuzz_accepted(dt_job_unroll(job, &err), &err));
+}
+
+/* Its step is -1 if the file is refused. A small compact job can be unrolled first. */
+static dt_score checked_score(const char *path, bool unrolls)
 {
     dt_job job = {0};
     dt_job_plan plan = {0};
     dt_error err;
-    int64_t step_ns = -1;
+    dt_score score = {.step_ns = -1};
     if (fuzz_accepted(read_job(path, &job, &err), &err) &&
+        (!unrolls || !is_small(&job) || make_ordinary(&job)) &&
         fuzz_accepted(dt_job_check(&job, NULL, &plan, &err), &err)) {
-        step_ns = plan.whole->score.step_ns;
-        REQUIRE(plan.whole->lower_bound_ns <= step_ns);
+        score = plan.whole->score;
+        REQUIRE(plan.whole->lower_bound_ns <= score.step_ns);
     }
     dt_job_plan_free(&plan);
     dt_job_free(&job);
-    return step_ns;
+    return score;
+}
+
+static void check_both_forms(const char *path)
+{
+    const dt_score own = checked_score(path, false);
+    if (own.step_ns < 0)
+        return;
+    const dt_score unrolled = checked_score(path, true);
+    REQUIRE(unrolled.step_ns == own.step_ns && unrolled.peak_bytes == own.peak_bytes);
 }
 
 static void check_schedule(const dt_job_plan *plan)
@@ -44,18 +71,7 @@ static void check_schedule(const dt_job_plan *plan)
     REQUIRE_OK(dt_job_plan_write(plan, output, &err), err);
     REQUIRE_OK(dt_output_commit(output, &err), err);
     dt_output_free(output);
-    REQUIRE(checked_step_ns(fuzz_input_path()) == plan->whole->score.step_ns);
-}
-
-/* A compact job is unrolled, unless that would take the fuzzer too long. */
-static bool is_ordinary(dt_job *job)
-{
-    enum { MOST_NODES = 2000 };
-    dt_error err;
-    for (uint32_t g = 0; dt_job_is_compact(job) && g < job->graph_count; g++)
-        if (job->graphs[g].repetition->node_count > MOST_NODES)
-            return false;
-    return !dt_job_is_compact(job) || fuzz_accepted(dt_job_unroll(job, &err), &err);
+    REQUIRE(checked_score(fuzz_input_path(), false).step_ns == plan->whole->score.step_ns);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -65,12 +81,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (dt_input_open(path, &input, NULL) == DT_OK)
         (void)dt_json_find_format(input);
     dt_input_close(input);
-    (void)checked_step_ns(path);
+    check_both_forms(path);
     dt_job job = {0};
     dt_job_plan plan = {0};
     dt_error err;
-    if (read_job(path, &job, NULL) == DT_OK && is_ordinary(&job) &&
-        fuzz_accepted(dt_job_schedule(&job, NULL, &plan, &err), &err))
+    bool is_read = read_job(path, &job, NULL) == DT_OK && make_ordinary(&job);
+    job.keeps_costs = false; /* as in the file that is saved, which is of no whole step */
+    if (is_read && fuzz_accepted(dt_job_schedule(&job, NULL, &plan, &err), &err))
         check_schedule(&plan);
     dt_job_plan_free(&plan);
     dt_job_free(&job);
