@@ -23,7 +23,10 @@ static void choose_row(dt_report *report, const dt_json *rows)
             dt_best_existing_offer(best, baseline, dt_json_string(dt_json_get(row, "schedule")),
                                    step_ns);
         } else if (baseline == DT_BASELINE_1F1B) {
-            report->baseline = "1F1B with unscheduled stages, which does not fit";
+            report->baseline =
+                dt_json_is(dt_json_get(row, "estimated"), DT_JSON_TRUE)
+                    ? "an estimate for 1F1B with unscheduled stages, which does not fit"
+                    : "1F1B with unscheduled stages, which does not fit";
             report->baseline_ns = step_ns;
         }
     }

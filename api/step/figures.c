@@ -159,6 +159,7 @@ static void write_baseline(const dt_step_outcome *it, dt_baseline baseline, dt_w
         dt_write_string(writer, "peak_bytes", NULL);
     }
     dt_write_bool(writer, "fits", it->fits);
+    dt_write_bool(writer, "estimated", it->is_sampled);
     dt_write_object_end(writer);
 }
 

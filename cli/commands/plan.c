@@ -69,24 +69,35 @@ static void print_baseline(const dt_best_existing *best, int64_t step_ns)
         printf("no named schedule fits\n");
 }
 
+static void print_row(const dt_step_outcome *it, int64_t before_ns)
+{
+    printf("%-17s %11s %8.3f %11s%s%s\n", it->outline->schedule, dt_label_time(it->step_ns).text,
+           speed_up(before_ns, it->step_ns), dt_label_bytes(it->peak_bytes).text,
+           it->is_sampled ? "  estimated" : "", it->fits ? "" : "  over the cap");
+}
+
 /* Speed-ups are over the best existing baseline, or over the first row if there is none. */
 static void print_comparison(const dt_step_search *search, const dt_best_existing *best)
 {
     const dt_step_outcome *outcomes = search->baselines;
     int64_t before_ns = best->key ? best->step_ns : outcomes->step_ns;
+    bool has_estimate = false;
     printf("\n%-45s %-17s %11s %8s %11s\n", "", "schedule", "step", "speed-up", "peak");
     for (dt_baseline baseline = 0; baseline < DT_BASELINE_COUNT; baseline++) {
         const dt_step_outcome *it = &outcomes[baseline];
         if (!dt_step_search_offers(search, baseline))
             continue;
         printf("%-45s ", dt_baseline_names[baseline].label);
-        if (!it->outline)
-            printf("none fits\n");
+        if (it->outline)
+            print_row(it, before_ns);
         else
-            printf("%-17s %11s %8.3f %11s%s\n", it->outline->schedule,
-                   dt_label_time(it->step_ns).text, speed_up(before_ns, it->step_ns),
-                   dt_label_bytes(it->peak_bytes).text, it->fits ? "" : "  over the cap");
+            printf("none fits\n");
+        has_estimate |= it->is_sampled;
     }
+    if (has_estimate)
+        printf("An estimated row was simulated for the first %" PRIu32
+               " microbatches, and extended.\n",
+               dt_sample_microbatches(search->stages));
 }
 
 static void print_step(const void *result, const cli_arguments *arguments)

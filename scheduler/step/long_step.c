@@ -101,8 +101,10 @@ static dt_status confirm(dt_trials *trials, dt_step_outcome *row, dt_error *err)
 {
     dt_step_search *search = trials->search;
     const dt_step_outcome guess = *row;
+    const bool is_plan = row == &search->baselines[DT_BASELINE_MULTIPLEXED];
     dt_interleaving full;
-    DT_TRY(dt_interleave(row->outline, row->policy, search->cap_bytes, &search->arena, &full, err));
+    DT_TRY(dt_interleave(row->outline, row->policy, search->cap_bytes,
+                         is_plan ? &search->arena : NULL, &full, err));
     for (dt_step_outcome *it = search->baselines; it < search->baselines + DT_BASELINE_COUNT;
          it++) {
         if (it->outline != guess.outline || !it->is_sampled)
@@ -113,7 +115,7 @@ static dt_status confirm(dt_trials *trials, dt_step_outcome *row, dt_error *err)
         if (it->policy.window == guess.policy.window)
             it->step_ns += full.step_ns - guess.step_ns;
     }
-    if (row == &search->baselines[DT_BASELINE_MULTIPLEXED])
+    if (is_plan)
         search->confirmed = full;
     return DT_OK;
 }
@@ -138,11 +140,17 @@ dt_status dt_trials_confirm(dt_trials *trials, dt_error *err)
 {
     dt_step_search *search = trials->search;
     dt_step_outcome *plan = &search->baselines[DT_BASELINE_MULTIPLEXED];
+    dt_step_search_keep(search, DT_BASELINE_1F1B); /* to make room for the trials in full */
     DT_TRY(confirm(trials, plan, err));
     DT_TRY(confirm_fastest(trials, DT_BASELINE_MULTIPLEXED, true, err));
     DT_TRY(confirm_fastest(trials, DT_BASELINE_COUNT, false, err));
-    for (dt_baseline k = 0; k < DT_BASELINE_MULTIPLEXED; k++)
-        if (search->baselines[k].fits)
-            dt_trials_record(trials, k, search->baselines[k]);
+    for (dt_baseline k = 0; k < DT_BASELINE_MULTIPLEXED; k++) {
+        dt_step_outcome *row = &search->baselines[k];
+        if (!row->fits)
+            continue;
+        /* In full the interleaver would keep to the cap, which an extended peak can pass. */
+        row->peak_bytes = dt_min(row->peak_bytes, search->cap_bytes);
+        dt_trials_record(trials, k, *row);
+    }
     return plan->is_sampled ? confirm(trials, plan, err) : DT_OK;
 }

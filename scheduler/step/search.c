@@ -169,17 +169,20 @@ static dt_status try_config(dt_trials *trials, const dt_outline_config *config, 
 /* In a long step, each baseline has had only estimates so far. */
 static dt_status try_shortlist(dt_trials *trials, dt_error *err)
 {
-    trials->shortlist[DT_BASELINE_OVERLAPPED] = trials->shortlist[DT_BASELINE_NAMED_ONCE];
+    if (!trials->sample_count)
+        return DT_OK;
     for (dt_baseline k = 0; k < DT_BASELINE_COUNT; k++) {
         const dt_trial *it = &trials->shortlist[k];
         if (it->outcome.outline)
             DT_TRY(try_baseline(trials, k, it->outcome.outline, err));
     }
-    /* Whatever the effort, one named schedule is multiplexed. */
+    /* The speed-up is mostly stated over this baseline, and estimates misorder close rivals. */
     const dt_trial *best = trials->deferred;
-    return trials->sample_count && best->outcome.outline
-               ? dt_trials_seed(trials, &best->config, best->outcome.outline, err)
-               : DT_OK;
+    for (const dt_trial *it = best; it < best + DT_SEED_COUNT && it->outcome.outline; it++)
+        DT_TRY(try_baseline(trials, DT_BASELINE_OVERLAPPED, it->outcome.outline, err));
+    /* Whatever the effort, one named schedule is multiplexed. */
+    return best->outcome.outline ? dt_trials_seed(trials, &best->config, best->outcome.outline, err)
+                                 : DT_OK;
 }
 
 static dt_status try_searched(dt_trials *trials, const dt_layout *layout, dt_error *err)
@@ -356,12 +359,23 @@ dt_status dt_step_search_reference(dt_step_search *search, dt_outline *out, dt_e
     return dt_outline_fill(out, dt_timetable_from(source), search->cap_bytes, &search->arena, err);
 }
 
-void dt_step_search_keep(dt_step_search *search, const dt_outline *outline)
+static bool is_used(const dt_step_search *search, dt_baseline first, uint32_t stage,
+                    const dt_template *template)
+{
+    for (dt_baseline k = first; k < DT_BASELINE_COUNT; k++) {
+        const dt_outline *outline = search->baselines[k].outline;
+        if (outline && outline->variants[stage]->template == template)
+            return true;
+    }
+    return false;
+}
+
+void dt_step_search_keep(dt_step_search *search, dt_baseline first)
 {
     for (uint32_t k = 0; k < search->stages->count; k++)
         for (int level = 0; level < DT_HOIST_COUNT; level++) {
             dt_template *it = &search->caches[k].templates[level];
-            if (it == outline->variants[k]->template)
+            if (is_used(search, first, k, it))
                 continue;
             dt_template_free(it);
             *it = (dt_template){0};

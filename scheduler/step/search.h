@@ -69,6 +69,9 @@ static inline bool dt_step_search_offers(const dt_step_search *search, dt_baseli
     return baseline != DT_BASELINE_MEGATRON || search->experts == DT_EXPERTS_CAN_OVERLAP;
 }
 
+/* The microbatches of a trial in a long step, or 0 if trials take all of them. */
+uint32_t dt_sample_microbatches(const dt_stages *stages);
+
 /* DT_ERR_INFEASIBLE names the least cap that fits. Free the search whatever the status. */
 dt_status dt_step_search_run(dt_step_search *search, dt_error *err);
 void dt_step_search_free(dt_step_search *search);
@@ -77,8 +80,8 @@ void dt_step_search_free(dt_step_search *search);
  * the traced orders, under 1F1B or else the next named schedule that suits the layout. */
 dt_status dt_step_search_reference(dt_step_search *search, dt_outline *out, dt_error *err);
 
-/* Frees the templates that the outline does not use. No other outline can be run after that. */
-void dt_step_search_keep(dt_step_search *search, const dt_outline *outline);
+/* Frees the templates that no baseline from `first` on uses. No other can be run after that. */
+void dt_step_search_keep(dt_step_search *search, dt_baseline first);
 
 /* Instead of a search: the stages as they were traced, on the file's placement. The outline gets
  * only its layout and variants. */

@@ -116,7 +116,7 @@ dt_status dt_step_plan(dt_step *step, dt_error *err)
     DT_TRY(dt_step_search_run(&step->search, err));
     step->outline = best->outline;
     DT_TRY(dt_step_search_reference(&step->search, &step->reference, err));
-    dt_step_search_keep(&step->search, step->outline);
+    dt_step_search_keep(&step->search, DT_BASELINE_MULTIPLEXED);
     DT_TRY(interleave(step, best->policy, err));
     const uint8_t **phases = DT_NEW(&step->job.arena, const uint8_t *, ranks);
     step->times = DT_NEW(&step->job.arena, dt_step_times, ranks);

@@ -72,9 +72,8 @@ dt_status dt_trials_climb(dt_trials *trials, dt_error *err);
  */
 dt_status dt_trials_settle(dt_trials *trials, dt_error *err);
 
-/* The rest is for long steps (long_step.c). This gives 0 for any other. */
-uint32_t dt_sample_microbatches(const dt_stages *stages);
-/* The outline's first `sample_count` microbatches. */
+/* The rest is for long steps (long_step.c). A sample is an outline's first `sample_count`
+ * microbatches. */
 dt_status dt_sample_outline(dt_trials *trials, const dt_outline *outline,
                             dt_timetable_request request, dt_outline *out, dt_error *err);
 /* Turns the step and the peak of a sample's interleaving into guesses for the outline's. */

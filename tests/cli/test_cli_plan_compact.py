@@ -170,6 +170,7 @@ def test_the_memory_limit_is_enforced(document):
     message = refusal("check", write("bad.json", document))
     assert f"{peak_bytes} bytes are live" in message
     assert "that is node '" in message
+    assert f"the order's peak is {peak_bytes} bytes" in message
 
 
 @pytest.mark.parametrize(
@@ -203,3 +204,68 @@ def test_a_message_that_only_one_side_repeats_is_refused(document):
     text = json.dumps(document["plans"][1]).replace('"0to1.{m}.x"', '"0to1.x"')
     document["plans"][1] = json.loads(text)
     assert "0to1." in refusal("check", write("bad.json", document))
+
+
+def test_a_report_follows_messages_between_unlike_places(document):
+    """Process 0 sends to 3, and 1 to 2, so processes 0 and 2 cannot stand for all."""
+    step_us = report("check", "plan.json")["step_us"]
+    links = [it for it in document["communicators"] if it["name"] == "pipeline 0-1"]
+    links[0]["members"], links[1]["members"] = [0, 3], [1, 2]
+    third, fourth = document["ranks"][2:]
+    document["ranks"][2:] = fourth, third
+    assert report("report", write("crossed.json", document))["step_us"] == step_us
+
+
+def one_template(nodes, outputs=(), **fields):
+    """A job of one rank, which runs two microbatches in turn. A node is (name, op, inputs), makes 8
+    floats, and may have further fields in a fourth item."""
+    tensor = {"dtype": "float32", "shape": [8]}
+    listed = [
+        {"name": name, "op": op, "inputs": inputs, "outputs": [tensor], "cost_us": 0, **dict(*more)}
+        for name, op, inputs, *more in nodes
+    ]
+    steps = [k for k, node in enumerate(nodes) if node[1] != "input"]
+    repeated = [k for k in steps if "{m}" in nodes[k][0]]
+    before, after = steps[: steps.index(repeated[0])], steps[steps.index(repeated[-1]) + 1 :]
+    order = {
+        "sequences": [before + repeated, repeated + after],
+        "actions": [0, 0, 1, 1],
+        "runs": [0, len(before + repeated), 0, len(repeated + after)],
+    }
+    plan = {"format": "dovetail-graph", "version": 1, "nodes": listed, "outputs": list(outputs)}
+    plan |= {"microbatches": 2, "accumulators": [], **fields}
+    plan |= {"compact_order": order, "compact_input_order": order}
+    job = {"plans": [plan], "communicators": [], "ranks": [{"plan": 0, "groups": {}}]}
+    return write("own.json", {"format": "dovetail-job-plan", "version": 2, **job})
+
+
+@pytest.mark.parametrize(("outputs", "more"), [(["last"], {}), ([], {"keep": True})])
+def test_only_a_node_that_repeats_can_keep_a_tensor_that_does(outputs, more):
+    view = {"outputs": [{"dtype": "float32", "shape": [8], "view_of": "y{m}"}], **more}
+    nodes = [("x", "input", []), ("y{m}", "aten.neg.default", ["x"])]
+    job = one_template([*nodes, ("last", "aten.alias.default", ["y{m}"], view)], outputs)
+    assert "node 'last' runs once, but keeps a tensor that repeats" in refusal("check", job)
+
+
+def test_a_fused_result_that_every_microbatch_reads_takes_memory():
+    """Five inputs, their sum, and a result of each microbatch have 32 bytes each."""
+    nodes = [(name, "input", [], {"keep": True}) for name in "abcde"]
+    for total, parts in {"ab": "a b", "abc": "ab c", "abcd": "abc d", "sum": "abcd e"}.items():
+        nodes.append((total, "aten.add.Tensor", parts.split()))
+    job = one_template([*nodes, ("y{m}", "aten.neg.default", ["sum"])], ["y{m}"], fusion=True)
+    for flags in ((), ("--trace", "unrolled.trace")):
+        assert report("check", job, *flags)["peak_bytes"] == 8 * 32
+
+
+def test_a_row_that_is_extended_from_a_sample_says_so():
+    job = two_stages(2048, layers=12)
+    lines = table("plan", job, *QUICK, "--compare", "-o", "plan.json").splitlines()
+    step = load("plan.json")["step"]
+    estimated = {row["key"]: row["estimated"] for row in step["comparison"]}
+    assert estimated["1f1b"]
+    assert not estimated[step["baseline_key"]]
+    assert not estimated["multiplexed"]
+    for row in step["comparison"]:
+        [line] = (line for line in lines if line.startswith(row["label"]))
+        assert line.endswith("  estimated") == row["estimated"]
+    assert any("the first 32 microbatches" in line for line in lines)

@@ -73,7 +73,7 @@ function pipelineSection(page) {
       comparison.length > 0 && block("The baselines and the plan, as simulated when planning", table([
         ["Plan", "", row =>
           [`${row.label}`, row.fits === false && el("span.bad", " (over the memory cap)")]],
-        ["Step", "number", row => formatUs(row.step_us)],
+        ["Step", "number", row => `${row.estimated ? "about " : ""}${formatUs(row.step_us)}`],
         ["", "meter",
           row => stack([[row.step_us, "matmul"]], largest(comparison, each => each.step_us))],
       ], comparison))),
