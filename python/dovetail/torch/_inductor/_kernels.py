@@ -8,7 +8,7 @@ from typing import Any
 from torch._inductor import config, ir, memory
 from torch._inductor.codegen.wrapper import buffer_reuse_key, can_match_buffer_size
 from torch._inductor.dependencies import WeakDep
-from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.scheduler import NopKernelSchedulerNode, SchedulerNode
 from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -140,13 +140,15 @@ class _Reader:
         needs = {self._makers[d.name] for d in kernel.unmet_dependencies if d.name in self._makers}
         needs -= {self._makers[name] for name in kernel.get_buffer_names()}
         loops = [part for part in kernel.get_nodes() if isinstance(part, SchedulerNode)]
+        # A cat whose parts were written in place runs nothing, and so parts no loops.
+        joins_loops = bool(loops) or isinstance(kernel, NopKernelSchedulerNode)
         return Kernel(
             origins=origins_of(kernel),
             needs=needs,
             buffers={storage for name in names for storage in self.storages(name)},
             is_call=kernel.is_extern() and not isinstance(kernel.node, ir.MultiOutput),
             communicates=communicates(kernel),
-            is_cpu_loop=bool(loops) and kernel.get_device().type == "cpu",
+            is_cpu_loop=joins_loops and kernel.get_device().type == "cpu",
             overwrites={
                 result.get_name(): operands
                 for part in loops
