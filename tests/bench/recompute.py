@@ -22,7 +22,7 @@ PERCENTS = [85, 70, 55, 45]
 # The degrees of FSDP and of tensor parallelism, and the sequences of 8,192 tokens in a batch.
 MESHES = {"fsdp8-tp8": (8, 8, 2), "fsdp16-tp4": (16, 4, 4), "fsdp64": (64, 1, 1), "one": (1, 1, 8)}
 # Each cap costs a compilation on two ranks, so most models get only two.
-MODELS = {"fsdp": PERCENTS} | {name: PERCENTS[1::2] for name in ("tp", "moe", "dropout", "dynamic")}
+MODELS = {"fsdp": PERCENTS} | dict.fromkeys(("tp", "moe", "dropout", "dynamic"), PERCENTS[1::2])
 GRADIENT_TOLERANCE = 1e-5
 
 

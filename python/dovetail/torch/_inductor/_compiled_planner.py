@@ -51,7 +51,9 @@ class CompiledPlanner(Planner):
         self._trials: dict[str, tuple[Plan, Fit]] = {}
         fitter = Fitter(self, skeleton.nodes, self.edges)
         self.lasting_bytes = fitter.inputs.lasting_bytes
-        if (allowance := allowance_of(graph)) is not None:
+        allowance = allowance_of(graph)
+        self._has_allowance = allowance is not None
+        if allowance is not None:
             self._options["memory_limit"] = max(0, allowance + self.lasting_bytes)
         elif settings.recompute and str(self._options.get("memory_limit")).startswith("-"):
             del self._options["memory_limit"]  # a graph without a backward has saved nothing
@@ -82,8 +84,10 @@ class CompiledPlanner(Planner):
         """Likewise in any order with these collectives in turn, but only down to the limit."""
         if self._stock is None or self._stock.peak_bytes <= self._limit_bytes:
             return self.stock_peak_bytes
-        unchanged = Decision("keep", list(range(len(self.skeleton.collectives))))
-        return min(self._try(unchanged)[1].peak_bytes, self._stock.peak_bytes)
+        return min(self._try(self._in_turn())[1].peak_bytes, self._stock.peak_bytes)
+
+    def _in_turn(self, freedom: str = "keep") -> Decision:
+        return Decision(freedom, list(range(len(self.skeleton.collectives))))
 
     def propose(self, freedom: str) -> Decision:
         """The first order of collectives that fits in a trial lowering and beats stock's step."""
@@ -94,6 +98,9 @@ class CompiledPlanner(Planner):
                 break
         if not decision.reorders and self._stock.peak_bytes > self._limit_bytes:
             least_bytes = min(self._try(decision)[1].peak_bytes, self._stock.peak_bytes)
+            if least_bytes > self._limit_bytes and self._has_allowance:
+                # The recomputation was chosen by a trial of this order.
+                return min(decision, self._in_turn(), key=lambda d: self._try(d)[1].peak_bytes)
             if least_bytes > self._limit_bytes:
                 raise InfeasibleError(
                     f"the memory limit of {self._limit_bytes + self.lasting_bytes} bytes is too "
@@ -108,13 +115,15 @@ class CompiledPlanner(Planner):
         if (excess_bytes := self._try(decision)[1].peak_bytes - self._limit_bytes) > 0:
             self.start_from(stock.nodes, self._limit_bytes - stock.peak_bytes - excess_bytes)
             yield super().propose(freedom)
-        yield Decision(freedom, list(range(len(self.skeleton.collectives))))
+        yield self._in_turn(freedom)
 
     def _pays(self, decision: Decision) -> bool:
         assert self._stock
         plan, fit = self._try(decision)
         is_needed = not self._may_stay or self._stock.peak_bytes > self._limit_bytes
         is_faster = plan.step_ns < self._stock_plan.step_ns
+        if self._has_allowance and not decision.reorders and fit.peak_bytes > self._limit_bytes:
+            return fit.peak_bytes < self._stock.peak_bytes  # the nearest that it gets
         return fit.peak_bytes <= self._limit_bytes and (is_needed or is_faster)
 
     def _try(self, decision: Decision) -> tuple[Plan, Fit]:
