@@ -72,7 +72,7 @@ dt_status dt_step_mesh_find(const dt_step *step, dt_arena *arena, dt_step_mesh *
 dt_status dt_step_list_groups(const dt_step *step, const dt_step_mesh *mesh, uint32_t process,
                               dt_arena *arena, dt_group *out, dt_error *err)
 {
-    const dt_layout *layout = step->outline->layout;
+    const dt_step_layout *layout = step->outline->layout;
     uint32_t width = step->search.width;
     uint32_t rank = process / width;
     uint32_t index = process % width;

@@ -1,5 +1,6 @@
 #include "estimator/node_cost.h"
 
+#include "core/base/keys.h"
 #include "core/base/statistics.h"
 #include "core/graph/fusion.h"
 #include "core/graph/operator_arguments.h"
@@ -43,12 +44,9 @@ typedef struct {
 
 static void put_number(call_key *key, uint64_t number)
 {
-    key->is_cut |= key->length + 12 > sizeof key->bytes;
-    if (key->is_cut)
-        return;
-    for (; number >= 64; number >>= 6)
-        key->bytes[key->length++] = (char)(128 | (number & 63));
-    key->bytes[key->length++] = (char)(64 | number);
+    key->is_cut |= key->length + DT_KEY_BYTES_PER_NUMBER >= sizeof key->bytes;
+    if (!key->is_cut)
+        key->length += dt_spell_numbers(&(int64_t){(int64_t)number}, 1, key->bytes + key->length);
 }
 
 static void put_text(call_key *key, const char *text)

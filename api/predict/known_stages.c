@@ -36,19 +36,6 @@ static size_t spell_stage(const dt_predictor *predictor, dt_stage_contents conte
     return dt_spell_numbers(traits, DT_COUNT(traits), key);
 }
 
-size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES])
-{
-    /* Six bits go in each byte, and the other two tell whether more follow. */
-    size_t length = 0;
-    for (size_t k = 0; k < count; k++) {
-        uint64_t number = (uint64_t)numbers[k];
-        for (; number >= 64; number >>= 6)
-            key[length++] = (char)(128 | (number & 63));
-        key[length++] = (char)(64 | number);
-    }
-    return length;
-}
-
 dt_status dt_known_stages_get(dt_known_stages *cache, dt_predictor *predictor,
                               dt_stage_contents contents, dt_simulated_stage *out, dt_error *err)
 {

@@ -4,6 +4,7 @@
 #define DT_API_PREDICT_KNOWN_STAGES_H
 
 #include "api/predict/stage.h"
+#include "core/base/keys.h"
 
 /* Starts zeroed. */
 typedef struct dt_known_stages {
@@ -24,8 +25,6 @@ static inline int dt_predictor_reach(const dt_predictor *it)
     return (cluster->gpus > cluster->gpus_per_host) + (cluster->gpus > rack);
 }
 
-/* Spells up to 40 numbers as a key for dt_names, and returns its length. */
-enum { DT_MAX_KEY_BYTES = 512 };
-size_t dt_spell_numbers(const int64_t *numbers, size_t count, char key[DT_MAX_KEY_BYTES]);
+enum { DT_MAX_KEY_BYTES = 32 * DT_KEY_BYTES_PER_NUMBER };
 
 #endif

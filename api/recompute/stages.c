@@ -60,13 +60,13 @@ static int64_t in_flight_percent(const rewriting *r, uint32_t stage, int depth)
 /* The stage's share of what its rank lacks at this depth. It is negative if there is room. */
 static double bytes_to_free(const rewriting *r, uint32_t stage, int depth)
 {
-    const dt_layout *layout = r->outline.layout;
-    uint32_t rank = dt_layout_rank(layout, stage);
+    const dt_step_layout *layout = r->outline.layout;
+    uint32_t rank = dt_step_layout_rank(layout, stage);
     double own_bytes = 0;
     double all_bytes = 0;
     for (uint32_t s = 0; s < r->stages->count; s++) {
         double bytes = (double)r->saved_bytes[s] * (double)in_flight_percent(r, s, depth) / 100;
-        all_bytes += dt_layout_rank(layout, s) == rank ? bytes : 0;
+        all_bytes += dt_step_layout_rank(layout, s) == rank ? bytes : 0;
         own_bytes += s == stage ? bytes : 0;
     }
     dt_rank_room room =

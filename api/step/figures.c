@@ -29,7 +29,7 @@ static double counted_flops(const dt_planned_step *job, uint32_t rank, bool only
     double flops = 0;
     for (uint32_t s = 0; s < job->stages.count; s++) {
         const dt_hoisting *it = &job->step.search.caches[s].hoisting;
-        if (rank == DT_NONE || dt_layout_rank(job->step.outline->layout, s) == rank)
+        if (rank == DT_NONE || dt_step_layout_rank(job->step.outline->layout, s) == rank)
             flops += only_narrow ? it->narrow_flops : it->flops;
     }
     return flops * job->stages.pipeline->microbatch_count;
@@ -91,7 +91,7 @@ dt_rank_memory dt_planned_step_memory(const dt_planned_step *job, uint32_t rank)
                          .optimizer = outline->layout->optimizer_bytes[rank]};
     for (uint32_t s = 0; s < job->stages.count; s++) {
         const dt_variant *variant = outline->variants[s];
-        if (dt_layout_rank(outline->layout, s) != rank)
+        if (dt_step_layout_rank(outline->layout, s) != rank)
             continue;
         it.parameters += variant->parameter_bytes;
         it.gathered += variant->bodies[false][DT_PHASE_GATHER].segments->rest_net_bytes;
@@ -118,7 +118,7 @@ static void write_rank(const dt_planned_step *job, uint32_t r, dt_writer *writer
     dt_write_integer(writer, "rank", r);
     dt_write_array(writer, "stages");
     for (uint32_t s = 0; s < job->stages.count; s++)
-        if (dt_layout_rank(outline->layout, s) == r)
+        if (dt_step_layout_rank(outline->layout, s) == r)
             dt_write_integer(writer, NULL, s);
     dt_write_array_end(writer);
     dt_write_integer(writer, "peak_bytes", bytes.peak);
@@ -177,7 +177,7 @@ void dt_planned_step_write(const void *result, dt_writer *writer)
 {
     const dt_planned_step *job = result;
     const dt_step *step = &job->step;
-    const dt_layout *layout = step->outline->layout;
+    const dt_step_layout *layout = step->outline->layout;
     dt_write_string(writer, "name", job->stages.settings.name);
     dt_write_us(writer, "step_us", step_ns(job));
     dt_write_us(writer, "lower_bound_us", step->plan.whole->lower_bound_ns);
@@ -191,7 +191,7 @@ void dt_planned_step_write(const void *result, dt_writer *writer)
     dt_write_string(writer, "placement", layout->name);
     dt_write_array(writer, "stage_to_rank");
     for (uint32_t s = 0; s < job->stages.count; s++)
-        dt_write_integer(writer, NULL, dt_layout_rank(layout, s));
+        dt_write_integer(writer, NULL, dt_step_layout_rank(layout, s));
     dt_write_array_end(writer);
     dt_write_string(writer, "schedule", step->outline->schedule);
     int64_t cap_bytes = step->search.cap_bytes;

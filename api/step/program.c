@@ -85,7 +85,7 @@ static void write_node(const dt_planned_step *job, uint32_t s, uint32_t i, dt_tr
         dt_write_string(writer, "parameter", it->name);
     if (it->role == DT_ROLE_MESSAGE) {
         dt_write_integer(writer, "peer",
-                         dt_layout_peer(job->step.outline->layout, s, it->phase).stage);
+                         dt_step_layout_peer(job->step.outline->layout, s, it->phase).stage);
         dt_write_integer(writer, "port", it->port);
     }
     dt_write_object_end(writer);

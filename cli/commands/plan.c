@@ -104,7 +104,7 @@ static void print_step(const void *result, const cli_arguments *arguments)
 {
     const dt_planned_step *job = result;
     const dt_step *step = &job->step;
-    const dt_layout *layout = step->outline->layout;
+    const dt_step_layout *layout = step->outline->layout;
     uint32_t microbatches = layout->pipeline.microbatch_count;
     uint32_t ranks = step->job.rank_count;
     int64_t step_ns = step->plan.whole->score.step_ns;

@@ -59,7 +59,7 @@ static void relate(const interleaver *w, cursor *c)
     const dt_step_action *action = c->action;
     uint32_t microbatches = w->outline->layout->pipeline.microbatch_count;
     if (dt_phase_sends(action->phase) || dt_phase_receives(action->phase)) {
-        dt_peer with = dt_layout_peer(w->outline->layout, action->stage, action->phase);
+        dt_peer with = dt_step_layout_peer(w->outline->layout, action->stage, action->phase);
         ptrdiff_t distance = ((ptrdiff_t)with.stage - action->stage) * microbatches;
         c->peer = c->siblings[distance * DT_PHASE_COUNT + with.phase];
         c->is_remote = with.pp_group != DT_NONE;
@@ -125,20 +125,20 @@ static void start_cursors(interleaver *w, cursor **table)
 
 static void cost_messages(const interleaver *w, const cursor *c, task_arrays to)
 {
-    const dt_layout *layout = w->outline->layout;
+    const dt_step_layout *layout = w->outline->layout;
     const dt_step_action *action = c->action;
     const dt_template *template = w->outline->variants[action->stage]->template;
-    dt_peer with = dt_layout_peer(layout, action->stage, action->phase);
+    dt_peer with = dt_step_layout_peer(layout, action->stage, action->phase);
     const cursor *sender = dt_phase_sends(action->phase) ? c : c->peer;
     for (uint32_t k = 0, task = c->first_task; k < action->body->message_count; k++, task++) {
         uint32_t port = template->nodes[action->body->order.nodes[k]].port;
-        uint32_t prototype = dt_layout_prototype(layout, with, port);
+        uint32_t prototype = dt_step_layout_prototype(layout, with, port);
         int64_t cost_ns = layout->costs->node_ns[prototype];
         to.items[task] = (dt_task){sender == c ? 0 : cost_ns, 0, 0, DT_NONE};
         if (!c->is_remote)
             continue;
-        to.items[task] =
-            (dt_task){0, cost_ns, dt_layout_group(layout, c->rank, with.pp_group) + 1, DT_NONE};
+        to.items[task] = (dt_task){
+            0, cost_ns, dt_step_layout_group(layout, c->rank, with.pp_group) + 1, DT_NONE};
         const int64_t *wire_ns = layout->costs->contention.wire_ns;
         to.wire_ns[task] = wire_ns ? wire_ns[prototype] : 0;
         to.instance_of[task] = sender->first_message + k;
@@ -168,7 +168,7 @@ static void list_tasks(const interleaver *w, const cursor *c, task_arrays to)
 
 static void start_rank(const interleaver *w, uint32_t r, int64_t cap_bytes, dt_arena *scratch)
 {
-    const dt_layout *layout = w->outline->layout;
+    const dt_step_layout *layout = w->outline->layout;
     const dt_stages *stages = layout->stages;
     uint32_t count = w->out->starts[r + 1] - w->out->starts[r];
     uint32_t stream_count = 1 + stages->group_count + dt_lists_length(layout->pp_groups_of, r);
@@ -433,7 +433,7 @@ static void take_turn(interleaver *w, uint32_t r)
     if (!has_issued || !rank->keeps_sender_waiting)
         return;
     rank->keeps_sender_waiting = false;
-    const dt_layout *layout = w->outline->layout;
+    const dt_step_layout *layout = w->outline->layout;
     DT_EACH (pp_group, layout->pp_groups_of, r)
         for (int64_t k = 0; k < layout->pp_groups[*pp_group].group.size; k++)
             dt_timer_wake(w->timer, layout->pp_groups[*pp_group].ranks[k]);
@@ -468,7 +468,7 @@ static dt_status score(const interleaver *w, dt_arena *scratch, dt_error *err)
     (void)dt_timer_run(w->timer);
     for (uint32_t r = 0; r < ranks; r++)
         ends_ns[r] = dt_program_score(&w->programs[r]).step_ns;
-    dt_layout_add_ties(w->outline->layout, ends_ns);
+    dt_step_layout_add_ties(w->outline->layout, ends_ns);
     for (uint32_t r = 0; r < ranks; r++)
         w->out->step_ns = dt_max(w->out->step_ns, ends_ns[r]);
     w->out->stressed_ns = w->policy.stress > 1 ? time_under_stress(w) : 0;

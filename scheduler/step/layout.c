@@ -7,12 +7,12 @@
 #include <string.h>
 
 typedef struct {
-    dt_layout *layout;
+    dt_step_layout *layout;
     uint32_t width;
     dt_composer composer;
 } builder;
 
-static dt_status place(dt_layout *layout, const char *placement, dt_error *err)
+static dt_status place(dt_step_layout *layout, const char *placement, dt_error *err)
 {
     dt_pipeline *pipeline = &layout->pipeline;
     uint32_t count = pipeline->stage_count;
@@ -42,7 +42,7 @@ static int64_t count_boxes(const builder *b, const uint32_t *ranks, uint32_t siz
 /* Sorts `ranks` and drops its repeats. Returns DT_NONE if only one is left. */
 static uint32_t find_pp_group(const builder *b, uint32_t *ranks, uint32_t count, const char *kind)
 {
-    dt_layout *layout = b->layout;
+    dt_step_layout *layout = b->layout;
     dt_ranks_sort(ranks, count);
     uint32_t size = 1;
     for (uint32_t k = 1; k < count; k++)
@@ -69,11 +69,11 @@ static uint32_t find_pp_group(const builder *b, uint32_t *ranks, uint32_t count,
 
 static void find_pp_groups(const builder *b)
 {
-    dt_layout *layout = b->layout;
+    dt_step_layout *layout = b->layout;
     const dt_stages *stages = layout->stages;
     for (uint32_t s = 0; s < stages->count; s++) {
-        uint32_t ends[] = {dt_layout_rank(layout, s),
-                           dt_layout_rank(layout, s + (s + 1 < stages->count))};
+        uint32_t ends[] = {dt_step_layout_rank(layout, s),
+                           dt_step_layout_rank(layout, s + (s + 1 < stages->count))};
         layout->pp_group_after[s] = find_pp_group(b, ends, 2, "pipeline");
     }
     size_t total = 2 * (size_t)stages->count;
@@ -81,7 +81,7 @@ static void find_pp_groups(const builder *b)
         const dt_tie *tie = &stages->settings.ties[t];
         uint32_t *ranks = DT_NEW(&layout->arena, uint32_t, tie->count);
         for (uint32_t k = 0; ranks && k < tie->count; k++)
-            ranks[k] = dt_layout_rank(layout, tie->members[k].stage);
+            ranks[k] = dt_step_layout_rank(layout, tie->members[k].stage);
         layout->ties[t].pp_group = ranks ? find_pp_group(b, ranks, tie->count, "tied") : DT_NONE;
         total += tie->count;
     }
@@ -142,7 +142,7 @@ static void add_tie(builder *b, dt_tie_member member, dt_tie_link *link)
 
 static dt_status build_prototypes(builder *b, dt_error *err)
 {
-    dt_layout *layout = b->layout;
+    dt_step_layout *layout = b->layout;
     const dt_stages *stages = layout->stages;
     dt_group *groups = DT_NEW(&layout->arena, dt_group, layout->pp_group_count);
     if (layout->arena.failed)
@@ -166,7 +166,7 @@ static dt_status build_prototypes(builder *b, dt_error *err)
     return dt_compose_finish(&b->composer, &layout->prototypes, err);
 }
 
-static void reserve_optimizer(dt_layout *layout)
+static void reserve_optimizer(dt_step_layout *layout)
 {
     const dt_stages *stages = layout->stages;
     for (uint32_t s = 0; s < stages->count; s++) {
@@ -177,13 +177,13 @@ static void reserve_optimizer(dt_layout *layout)
             if (port->gradient != DT_NONE)
                 elements += (double)dt_tensor_elements(stage->forward->nodes[port->value].outputs);
         double size_bytes = elements * stages->settings.optimizer_bytes_per_parameter;
-        layout->optimizer_bytes[dt_layout_rank(layout, s)] +=
+        layout->optimizer_bytes[dt_step_layout_rank(layout, s)] +=
             size_bytes < (double)DT_MAX_STAGE_BYTES ? (int64_t)size_bytes : DT_MAX_STAGE_BYTES;
     }
 }
 
-dt_status dt_layout_build(const dt_stages *stages, const char *placement, uint32_t width,
-                          const dt_coster *coster, dt_layout *out, dt_error *err)
+dt_status dt_step_layout_build(const dt_stages *stages, const char *placement, uint32_t width,
+                               const dt_coster *coster, dt_step_layout *out, dt_error *err)
 {
     dt_arena *arena = &out->arena;
     out->stages = stages;
@@ -206,14 +206,14 @@ dt_status dt_layout_build(const dt_stages *stages, const char *placement, uint32
     return coster->cost(coster->context, out->prototypes, &out->costs, err);
 }
 
-void dt_layout_free(dt_layout *layout)
+void dt_step_layout_free(dt_step_layout *layout)
 {
     dt_costs_free(layout->costs);
     dt_graph_free(layout->prototypes);
     dt_arena_free(&layout->arena);
 }
 
-uint32_t dt_layout_group(const dt_layout *layout, uint32_t rank, uint32_t pp_group)
+uint32_t dt_step_layout_group(const dt_step_layout *layout, uint32_t rank, uint32_t pp_group)
 {
     uint32_t group = layout->stages->group_count;
     DT_EACH (other, layout->pp_groups_of, rank)
@@ -221,7 +221,7 @@ uint32_t dt_layout_group(const dt_layout *layout, uint32_t rank, uint32_t pp_gro
     return group;
 }
 
-dt_peer dt_layout_peer(const dt_layout *layout, uint32_t stage, dt_phase phase)
+dt_peer dt_step_layout_peer(const dt_step_layout *layout, uint32_t stage, dt_phase phase)
 {
     static const dt_phase others[] = {[DT_PHASE_RECEIVE_F] = DT_PHASE_SEND_F,
                                       [DT_PHASE_SEND_F] = DT_PHASE_RECEIVE_F,
@@ -234,20 +234,20 @@ dt_peer dt_layout_peer(const dt_layout *layout, uint32_t stage, dt_phase phase)
 }
 
 /* Adds `time_ns` for each of a tie's members but the first on its rank. */
-static void add_locally(const dt_layout *layout, const dt_tie *tie, int64_t time_ns,
+static void add_locally(const dt_step_layout *layout, const dt_tie *tie, int64_t time_ns,
                         int64_t *ends_ns)
 {
     for (uint32_t k = 1; k < tie->count; k++) {
-        uint32_t rank = dt_layout_rank(layout, tie->members[k].stage);
+        uint32_t rank = dt_step_layout_rank(layout, tie->members[k].stage);
         uint32_t first = 0;
-        while (dt_layout_rank(layout, tie->members[first].stage) != rank)
+        while (dt_step_layout_rank(layout, tie->members[first].stage) != rank)
             first++;
         ends_ns[rank] += first < k ? time_ns : 0;
     }
 }
 
 /* Nothing else runs by then, so each node takes just its cost. */
-void dt_layout_add_ties(const dt_layout *layout, int64_t *ends_ns)
+void dt_step_layout_add_ties(const dt_step_layout *layout, int64_t *ends_ns)
 {
     const int64_t *node_ns = layout->costs->node_ns;
     for (uint32_t t = 0; t < layout->stages->settings.tie_count; t++) {

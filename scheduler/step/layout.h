@@ -37,21 +37,21 @@ typedef struct {
     dt_costs *costs;
     uint32_t *first_prototype; /* by stage */
     dt_arena arena;
-} dt_layout;
+} dt_step_layout;
 
 /* `placement` is as a stages file's, or "consecutive", or NULL for the one in `stages`. Each rank
  * is `width` processes. Free the layout whatever the status. */
-dt_status dt_layout_build(const dt_stages *stages, const char *placement, uint32_t width,
-                          const dt_coster *coster, dt_layout *out, dt_error *err);
-void dt_layout_free(dt_layout *layout);
+dt_status dt_step_layout_build(const dt_stages *stages, const char *placement, uint32_t width,
+                               const dt_coster *coster, dt_step_layout *out, dt_error *err);
+void dt_step_layout_free(dt_step_layout *layout);
 
-static inline uint32_t dt_layout_rank(const dt_layout *layout, uint32_t stage)
+static inline uint32_t dt_step_layout_rank(const dt_step_layout *layout, uint32_t stage)
 {
     return layout->pipeline.stages[stage].rank;
 }
 
 /* A group's number in a rank's graph, which lists the stages' own groups first. */
-uint32_t dt_layout_group(const dt_layout *layout, uint32_t rank, uint32_t pp_group);
+uint32_t dt_step_layout_group(const dt_step_layout *layout, uint32_t rank, uint32_t pp_group);
 
 /* The other end of a phase that sends or receives. */
 typedef struct {
@@ -62,16 +62,17 @@ typedef struct {
     bool is_forward;
 } dt_peer;
 
-dt_peer dt_layout_peer(const dt_layout *layout, uint32_t stage, dt_phase phase);
+dt_peer dt_step_layout_peer(const dt_step_layout *layout, uint32_t stage, dt_phase phase);
 
 /* The node of `prototypes` for a message: a send, or on one rank a copy. */
-static inline uint32_t dt_layout_prototype(const dt_layout *layout, dt_peer with, uint32_t port)
+static inline uint32_t dt_step_layout_prototype(const dt_step_layout *layout, dt_peer with,
+                                                uint32_t port)
 {
     return layout->first_prototype[with.boundary] + DT_PROTOTYPES_PER_PORT * port +
            (with.is_forward ? 1 : 3);
 }
 
 /* Adds the time that summing tied gradients takes to each rank's end. */
-void dt_layout_add_ties(const dt_layout *layout, int64_t *ends_ns);
+void dt_step_layout_add_ties(const dt_step_layout *layout, int64_t *ends_ns);
 
 #endif

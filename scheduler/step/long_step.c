@@ -40,7 +40,7 @@ dt_status dt_sample_outline(dt_trials *trials, const dt_outline *outline,
     dt_arena *arena = &trials->search->arena;
     dt_arena scratch = {0};
     const dt_timetable first = keep_first(outline, trials->sample_count, &scratch);
-    dt_layout *layout = dt_arena_copy(arena, outline->layout, sizeof *layout);
+    dt_step_layout *layout = dt_arena_copy(arena, outline->layout, sizeof *layout);
     *out = (dt_outline){.layout = layout, .variants = outline->variants};
     request.given = &first;
     dt_status status = layout && !scratch.failed ? DT_OK : DT_NO_MEMORY(err);

@@ -18,7 +18,7 @@ typedef struct {
     dt_arena scratch;
 } builder;
 
-bool dt_layout_suits(const dt_layout *layout, const dt_named_schedule *schedule)
+bool dt_step_layout_suits(const dt_step_layout *layout, const dt_named_schedule *schedule)
 {
     return schedule->shape == DT_ONE_STAGE_EACH
                ? layout->is_consecutive
@@ -53,14 +53,14 @@ static stage_bytes measure_bytes(const dt_variant *variant, uint32_t microbatche
     return it;
 }
 
-dt_rank_room dt_rank_room_find(const dt_layout *layout, const dt_variant *const *variants,
+dt_rank_room dt_rank_room_find(const dt_step_layout *layout, const dt_variant *const *variants,
                                uint32_t rank, int64_t cap_bytes)
 {
     const dt_pipeline *pipeline = &layout->pipeline;
     dt_rank_room it = {cap_bytes - layout->optimizer_bytes[rank], 0};
     int64_t transient_bytes = 0;
     for (uint32_t s = 0; s < pipeline->stage_count; s++) {
-        if (dt_layout_rank(layout, s) != rank)
+        if (dt_step_layout_rank(layout, s) != rank)
             continue;
         stage_bytes own = measure_bytes(variants[s], pipeline->microbatch_count);
         int64_t later = (int64_t)(pipeline->stage_count - s) * pipeline->rank_count;
@@ -83,7 +83,7 @@ static int64_t time_of(const dt_phase_body *body, dt_timetable_request request)
 void dt_outline_time_stages(const dt_outline *outline, dt_timetable_request request,
                             dt_pipeline *pipeline)
 {
-    const dt_layout *layout = outline->layout;
+    const dt_step_layout *layout = outline->layout;
     int64_t forwards_ns = 0;
     for (uint32_t s = 0; s < pipeline->stage_count; s++) {
         const dt_variant *variant = outline->variants[s];
@@ -94,11 +94,11 @@ void dt_outline_time_stages(const dt_outline *outline, dt_timetable_request requ
         stage->backward_ns = request.splits_all
                                  ? stage->input_ns + stage->weight_ns
                                  : time_of(&variant->bodies[true][DT_PHASE_INPUT], request);
-        dt_peer next = dt_layout_peer(layout, s, DT_PHASE_SEND_F);
+        dt_peer next = dt_step_layout_peer(layout, s, DT_PHASE_SEND_F);
         int64_t transfer_ns = 0;
         for (uint32_t p = 0; next.pp_group != DT_NONE && p < layout->stages->items[s].outputs.count;
              p++)
-            transfer_ns += layout->costs->node_ns[dt_layout_prototype(layout, next, p)];
+            transfer_ns += layout->costs->node_ns[dt_step_layout_prototype(layout, next, p)];
         pipeline->transfer_ns = dt_max(pipeline->transfer_ns, transfer_ns);
         forwards_ns += stage->forward_ns;
     }
@@ -257,7 +257,7 @@ static void hand_over(builder *b, dt_action action, dt_phase phase)
 {
     if (action.stage == (phase == DT_PHASE_SEND_F ? b->pipeline.stage_count - 1 : 0))
         return;
-    dt_peer with = dt_layout_peer(b->outline->layout, action.stage, phase);
+    dt_peer with = dt_step_layout_peer(b->outline->layout, action.stage, phase);
     if (with.pp_group != DT_NONE)
         return;
     append(b, with.stage, action.microbatch, with.phase);

@@ -17,7 +17,7 @@ typedef struct {
 } dt_step_action;
 
 typedef struct {
-    const dt_layout *layout;
+    const dt_step_layout *layout;
     const dt_variant **variants; /* by stage */
     const char *schedule;
     dt_step_action *actions;
@@ -48,7 +48,7 @@ static inline dt_timetable_request dt_timetable_from(int source)
     return (dt_timetable_request){.source = source, .exposed_percent = 100, .room_percent = 100};
 }
 
-bool dt_layout_suits(const dt_layout *layout, const dt_named_schedule *schedule);
+bool dt_step_layout_suits(const dt_step_layout *layout, const dt_named_schedule *schedule);
 
 typedef struct {
     int64_t room_bytes;   /* what the cap leaves for microbatches in flight */
@@ -56,7 +56,7 @@ typedef struct {
 } dt_rank_room;
 
 /* `variants` is by stage, and only the rank's own are read. */
-dt_rank_room dt_rank_room_find(const dt_layout *layout, const dt_variant *const *variants,
+dt_rank_room dt_rank_room_find(const dt_step_layout *layout, const dt_variant *const *variants,
                                uint32_t rank, int64_t cap_bytes);
 
 /* Gives the pipeline the times of the stages and of a message. */

@@ -159,7 +159,7 @@ dt_status dt_pieces_count(const dt_outline *outline, uint32_t rank, dt_piece_cou
     dt_status status = DT_OK;
     *out = (dt_piece_counts){0};
     for (uint32_t s = 0; status == DT_OK && s < outline->layout->pipeline.stage_count; s++) {
-        if (dt_layout_rank(outline->layout, s) != rank)
+        if (dt_step_layout_rank(outline->layout, s) != rank)
             continue;
         int64_t calls[2][DT_PHASE_COUNT] = {{0}};
         for (const dt_step_action *it = outline->actions + outline->starts[rank];

@@ -40,7 +40,7 @@ static uint8_t *same_levels(const dt_trials *trials, int level)
 static dt_status try_1f1b(dt_trials *trials, const uint8_t *none, dt_error *err)
 {
     dt_step_search *search = trials->search;
-    const dt_layout *layout = search->layouts;
+    const dt_step_layout *layout = search->layouts;
     while (!layout->is_consecutive)
         layout++;
     static const dt_order_style styles[] = {DT_ORDER_TRACED, DT_ORDER_SAME_PEAK,
@@ -85,7 +85,7 @@ static dt_status hoist_what_fits(dt_trials *trials, dt_outline_config *config, i
 }
 
 /* No rank hoists more than `top`. Orders that take less memory are tried only if they may help. */
-static dt_status try_named(dt_trials *trials, const dt_layout *layout, int source, int top,
+static dt_status try_named(dt_trials *trials, const dt_step_layout *layout, int source, int top,
                            dt_error *err)
 {
     bool is_done = false;
@@ -123,24 +123,24 @@ static dt_status try_named(dt_trials *trials, const dt_layout *layout, int sourc
     return DT_OK;
 }
 
-static dt_status try_all_named(dt_trials *trials, const dt_layout *layout, dt_error *err)
+static dt_status try_all_named(dt_trials *trials, const dt_step_layout *layout, dt_error *err)
 {
     static const int tops[] = {DT_HOIST_NONE, DT_HOIST_GATHERS, DT_HOIST_ALL};
     for (int source = 0; source < DT_NAMED_SCHEDULE_COUNT; source++)
         for (size_t k = 0;
-             k < DT_COUNT(tops) && dt_layout_suits(layout, &dt_named_schedules[source]); k++)
+             k < DT_COUNT(tops) && dt_step_layout_suits(layout, &dt_named_schedules[source]); k++)
             DT_TRY(try_named(trials, layout, source, tops[k], err));
     return DT_OK;
 }
 
 /* The highest level that leaves room for `percent` of the microbatches that fill the pipeline. */
-static dt_status choose_level(dt_trials *trials, const dt_layout *layout, uint32_t rank,
+static dt_status choose_level(dt_trials *trials, const dt_step_layout *layout, uint32_t rank,
                               int percent, const dt_variant **variants, uint8_t *out, dt_error *err)
 {
     int64_t most_bytes = INT64_MIN;
     for (int level = DT_HOIST_ALL; level >= 0 && most_bytes < 0; level--) {
         for (uint32_t k = 0; k < layout->pipeline.stage_count; k++)
-            if (dt_layout_rank(layout, k) == rank)
+            if (dt_step_layout_rank(layout, k) == rank)
                 DT_TRY(dt_trials_variant(trials, k, level, DT_ORDER_TRACED, &variants[k], err));
         dt_rank_room room = dt_rank_room_find(layout, variants, rank, trials->search->cap_bytes);
         int64_t spare_bytes = room.room_bytes - room.steady_bytes / 100 * percent;
@@ -185,7 +185,7 @@ static dt_status try_shortlist(dt_trials *trials, dt_error *err)
                                  : DT_OK;
 }
 
-static dt_status try_searched(dt_trials *trials, const dt_layout *layout, dt_error *err)
+static dt_status try_searched(dt_trials *trials, const dt_step_layout *layout, dt_error *err)
 {
     static const int percents[] = {100, 150, 60};
     const uint8_t *tried[DT_COUNT(percents)];
@@ -283,9 +283,9 @@ static dt_status try_least(dt_trials *trials, dt_error *err)
 
 static dt_status add_layout(dt_step_search *search, const char *placement, dt_error *err)
 {
-    return dt_layout_build(search->stages, placement, search->width,
-                           search->layout_coster ? search->layout_coster : search->coster,
-                           &search->layouts[search->layout_count++], err);
+    return dt_step_layout_build(search->stages, placement, search->width,
+                                search->layout_coster ? search->layout_coster : search->coster,
+                                &search->layouts[search->layout_count++], err);
 }
 
 static dt_status start(dt_step_search *search, dt_error *err)
@@ -317,9 +317,11 @@ static dt_status run(dt_trials *trials, dt_error *err)
     DT_TRY(start(search, err));
     DT_TRY(add_other_layouts(search, err));
     DT_TRY(try_1f1b(trials, same_levels(trials, DT_HOIST_NONE), err));
-    for (const dt_layout *it = search->layouts; it < search->layouts + search->open_count; it++)
+    for (const dt_step_layout *it = search->layouts; it < search->layouts + search->open_count;
+         it++)
         DT_TRY(try_all_named(trials, it, err));
-    for (const dt_layout *it = search->layouts; it < search->layouts + search->open_count; it++)
+    for (const dt_step_layout *it = search->layouts; it < search->layouts + search->open_count;
+         it++)
         DT_TRY(try_searched(trials, it, err));
     DT_TRY(try_shortlist(trials, err));
     if (!search->baselines[DT_BASELINE_MULTIPLEXED].outline)
@@ -354,7 +356,7 @@ dt_status dt_step_search_reference(dt_step_search *search, dt_outline *out, dt_e
     DT_TRY(choose_traced(search, search->baselines[DT_BASELINE_MULTIPLEXED].outline, out, err));
     int source = plain_1f1b();
     while (source < DT_NAMED_SCHEDULE_COUNT &&
-           !dt_layout_suits(out->layout, &dt_named_schedules[source]))
+           !dt_step_layout_suits(out->layout, &dt_named_schedules[source]))
         source++;
     return dt_outline_fill(out, dt_timetable_from(source), search->cap_bytes, &search->arena, err);
 }
@@ -392,7 +394,7 @@ void dt_step_search_free(dt_step_search *search)
         dt_split_free(&search->caches[k].hoisting.split);
     }
     for (uint32_t k = 0; k < search->layout_count; k++)
-        dt_layout_free(&search->layouts[k]);
+        dt_step_layout_free(&search->layouts[k]);
     dt_names_free(&search->template_keys);
     dt_arena_free(&search->arena);
 }

@@ -54,7 +54,7 @@ typedef struct {
 
     dt_stage_cache *caches;
     dt_names template_keys;
-    dt_layout layouts[DT_MAX_LAYOUTS];
+    dt_step_layout layouts[DT_MAX_LAYOUTS];
     uint32_t layout_count;
     uint32_t open_count; /* the plan may use so many of them; one more may be there for 1F1B */
     dt_step_outcome baselines[DT_BASELINE_COUNT];

@@ -28,7 +28,7 @@ static dt_status interleave(dt_step *step, dt_interleave_policy policy, dt_error
 static dt_status join_groups(dt_step *step, uint32_t r, dt_rank *rank, dt_error *err)
 {
     dt_job *job = &step->job;
-    const dt_layout *layout = step->outline->layout;
+    const dt_step_layout *layout = step->outline->layout;
     const dt_graph *graph = dt_job_graph(job, rank);
     uint32_t *next = rank->communicators = DT_NEW(&job->arena, uint32_t, graph->group_count);
     if (!next)

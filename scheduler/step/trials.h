@@ -6,7 +6,7 @@
 #include "scheduler/step/search.h"
 
 typedef struct {
-    const dt_layout *layout;
+    const dt_step_layout *layout;
     const uint8_t *levels; /* of hoisting, by rank */
     dt_order_style style;
     dt_timetable_request request;

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     const dt_outline *outline;
-    const dt_layout *layout;
+    const dt_step_layout *layout;
     uint32_t rank;
     dt_composer composer;
     /* By stage and node of its template: the node that stands for it, and the same or DT_NONE if it
@@ -75,7 +75,7 @@ static bool is_tied(const joiner *u, uint32_t stage, uint32_t parameter)
 
 static dt_node_name name_message(const joiner *u, const dt_step_action *action, uint32_t port)
 {
-    dt_peer with = dt_layout_peer(u->layout, action->stage, action->phase);
+    dt_peer with = dt_step_layout_peer(u->layout, action->stage, action->phase);
     const dt_stage_graphs *late = &u->layout->stages->items[with.boundary + 1];
     return dt_name_node("%" PRIu32 "to%" PRIu32 "." DT_MICROBATCH_MARK ".%s",
                         with.boundary + !with.is_forward, with.boundary + with.is_forward,
@@ -109,7 +109,7 @@ static bool is_local_message(const joiner *u, uint32_t stage, uint32_t i)
 {
     const dt_template_node *it = i == DT_NONE ? NULL : &template_of(u, stage)->nodes[i];
     return it && it->role == DT_ROLE_MESSAGE &&
-           dt_layout_peer(u->layout, stage, it->phase).pp_group == DT_NONE;
+           dt_step_layout_peer(u->layout, stage, it->phase).pp_group == DT_NONE;
 }
 
 static bool is_left_out(const joiner *u, uint32_t stage, uint32_t i)
@@ -145,13 +145,13 @@ static uint32_t copy_node(joiner *u, const dt_step_action *action, uint32_t i)
         return copies[template->graph->nodes[i].needs[0]];
     source from = {template->costs, i, it->phase, it->role == DT_ROLE_ADD};
     if (it->role == DT_ROLE_MESSAGE) {
-        dt_peer with = dt_layout_peer(u->layout, action->stage, action->phase);
-        from = (source){u->layout->costs, dt_layout_prototype(u->layout, with, it->port), it->phase,
-                        false};
+        dt_peer with = dt_step_layout_peer(u->layout, action->stage, action->phase);
+        from = (source){u->layout->costs, dt_step_layout_prototype(u->layout, with, it->port),
+                        it->phase, false};
         if (with.pp_group == DT_NONE)
             return note(u, copy_across(u, action, i, with), from);
         u->group_map[u->layout->stages->group_count] =
-            dt_layout_group(u->layout, u->rank, with.pp_group);
+            dt_step_layout_group(u->layout, u->rank, with.pp_group);
     }
     uint32_t copy = dt_compose_copy(&u->composer, template->graph, i, copies, u->group_map,
                                     name_node(u, action, i).text);
@@ -223,7 +223,7 @@ static void emit_tie(joiner *u, uint32_t t)
     const dt_tie_member *first = NULL;
     uint32_t sum = DT_NONE;
     for (const dt_tie_member *it = tie->members; it < tie->members + tie->count; it++) {
-        if (dt_layout_rank(u->layout, it->stage) != u->rank)
+        if (dt_step_layout_rank(u->layout, it->stage) != u->rank)
             continue;
         uint32_t own = u->copies[it->stage][gradient_of(u, *it)];
         dt_node_name name =
@@ -238,7 +238,8 @@ static void emit_tie(joiner *u, uint32_t t)
                                     {sum},
                                     1,
                                     .has_group = true,
-                                    .group = dt_layout_group(u->layout, u->rank, link->pp_group)};
+                                    .group =
+                                        dt_step_layout_group(u->layout, u->rank, link->pp_group)};
         dt_node_name name =
             dt_name_node("%" PRIu32 "TIE.%" PRIu32, tie->members->stage, tie->members->parameter);
         sum = add_tie_node(u, reduce, link->reduce, name.text);
@@ -246,7 +247,7 @@ static void emit_tie(joiner *u, uint32_t t)
                            dt_name_node("%s.wait", name.text).text);
     }
     for (const dt_tie_member *it = first; it && it < tie->members + tie->count; it++) {
-        if (dt_layout_rank(u->layout, it->stage) != u->rank)
+        if (dt_step_layout_rank(u->layout, it->stage) != u->rank)
             continue;
         uint32_t i = gradient_of(u, *it);
         const dt_new_node alias = {DT_ALIAS_OP, {sum}, .input_count = 1};
@@ -290,7 +291,7 @@ static size_t start(joiner *u)
     u->listed = DT_NEW(&u->scratch, uint32_t *, stages->count);
     for (uint32_t s = 0; !u->scratch.failed && s < stages->count; s++) {
         size_t count = template_of(u, s)->graph->node_count;
-        if (dt_layout_rank(u->layout, s) != u->rank)
+        if (dt_step_layout_rank(u->layout, s) != u->rank)
             continue;
         most += count;
         u->listed[s] = DT_NEW(&u->scratch, uint32_t, count);
@@ -344,7 +345,7 @@ static dt_status join(joiner *u, const dt_interleaving *listed, const dt_interle
     if (u->scratch.failed || arena->failed)
         (void)DT_NO_MEMORY(&u->composer.failure);
     for (uint32_t s = 0; s < u->layout->stages->count; s++)
-        if (dt_layout_rank(u->layout, s) == u->rank)
+        if (dt_step_layout_rank(u->layout, s) == u->rank)
             emit_inputs(u, s);
     emit_actions(u, listed);
     uint32_t first_tie = u->composer.graph ? u->composer.graph->node_count : 0;
