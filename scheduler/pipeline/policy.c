@@ -25,7 +25,7 @@ enum {
     KNOB_COUNT
 };
 
-struct dt_tuning {
+struct dt_policy_traits {
     double knobs[KNOB_COUNT];
     int32_t *extra_in_flight; /* for each stage */
 };
@@ -35,7 +35,7 @@ struct dt_tuner {
     dt_greedy *greedy;
     dt_greedy_policy policy;
     dt_cutoff cutoff;
-    dt_tuning best, trial;
+    dt_policy_traits best, trial;
     dt_action_order built;
     double *trips;    /* from each stage's F to the end of its I, in periods */
     double fit_depth; /* the multiple of those that, as microbatches in flight, fills a rank */
@@ -76,9 +76,9 @@ dt_tuner *dt_tuner_make(const dt_pipeline_model *model, const dt_windows *window
     return dt_arena_copy(arena, &t, sizeof t);
 }
 
-dt_tuning *dt_tuning_make(const dt_pipeline_model *model, dt_arena *arena)
+dt_policy_traits *dt_policy_traits_make(const dt_pipeline_model *model, dt_arena *arena)
 {
-    dt_tuning tuning = {.extra_in_flight = DT_NEW(arena, int32_t, model->stage_count)};
+    dt_policy_traits tuning = {.extra_in_flight = DT_NEW(arena, int32_t, model->stage_count)};
     return dt_arena_copy(arena, &tuning, sizeof tuning);
 }
 
@@ -109,7 +109,7 @@ static void set_due_times(dt_tuner *t, const double *knobs)
 }
 
 /* A stage's share of the memory follows the time for which it must hold a microbatch. */
-static void set_in_flight(dt_tuner *t, const dt_tuning *r)
+static void set_in_flight(dt_tuner *t, const dt_policy_traits *r)
 {
     const dt_pipeline_model *model = t->model;
     double depth = fmin(t->fit_depth, 2.5) * (0.6 + 0.8 * r->knobs[DEPTH]);
@@ -121,7 +121,7 @@ static void set_in_flight(dt_tuner *t, const dt_tuning *r)
     }
 }
 
-static void follow_tuning(dt_tuner *t, const dt_tuning *r)
+static void follow_tuning(dt_tuner *t, const dt_policy_traits *r)
 {
     const dt_pipeline_model *model = t->model;
     const double *knobs = r->knobs;
@@ -164,13 +164,14 @@ static void vary_in_flight(dt_tuner *t)
         t->trial.extra_in_flight[s] += change;
 }
 
-static void copy_tuning(const dt_pipeline_model *model, const dt_tuning *from, dt_tuning *to)
+static void copy_tuning(const dt_pipeline_model *model, const dt_policy_traits *from,
+                        dt_policy_traits *to)
 {
     memcpy(to->knobs, from->knobs, sizeof from->knobs);
     memcpy(to->extra_in_flight, from->extra_in_flight, model->stage_count * sizeof(int32_t));
 }
 
-void dt_tuner_save(const dt_tuner *tuner, dt_tuning *out)
+void dt_tuner_save(const dt_tuner *tuner, dt_policy_traits *out)
 {
     copy_tuning(tuner->model, &tuner->best, out);
 }
@@ -193,7 +194,7 @@ static void vary_tuning(dt_tuner *t)
 /* From now on, a trial that falls well behind this one is given up. */
 static void adopt_trial(dt_tuner *t, dt_action_order *order)
 {
-    dt_tuning spare = t->best;
+    dt_policy_traits spare = t->best;
     t->best = t->trial;
     t->trial = spare;
     dt_action_order_copy(t->model, &t->built, order);
@@ -203,7 +204,7 @@ static void adopt_trial(dt_tuner *t, dt_action_order *order)
     }
 }
 
-int64_t dt_tune(dt_tuner *tuner, const dt_tuning *first, int64_t work, int64_t goal_ns,
+int64_t dt_tune(dt_tuner *tuner, const dt_policy_traits *first, int64_t work, int64_t goal_ns,
                 dt_random *random, dt_action_order *order)
 {
     tuner->random = random;

@@ -38,8 +38,8 @@ typedef struct {
     dt_pipeline_model model;
     dt_windows windows;
     dt_tuner *tuner;
-    dt_tuning *tuning; /* behind the fastest order that began as a greedy one */
-    int64_t tuned_ns;  /* that order's step; INT64_MAX if there is none */
+    dt_policy_traits *tuning; /* behind the fastest order that began as a greedy one */
+    int64_t tuned_ns;         /* that order's step; INT64_MAX if there is none */
     dt_sweep *sweep;
     dt_action_order best, trial, first_look;
     dt_random random;
@@ -78,7 +78,7 @@ static dt_status open_search(search *s, const dt_pipeline *pipeline, int64_t lim
         return DT_NO_MEMORY(err);
     s->windows = dt_windows_make(&s->model, &s->arena);
     s->tuner = dt_tuner_make(&s->model, &s->windows, &s->arena);
-    s->tuning = dt_tuning_make(&s->model, &s->arena);
+    s->tuning = dt_policy_traits_make(&s->model, &s->arena);
     s->tuned_ns = INT64_MAX;
     s->sweep = dt_sweep_make(&s->model, &s->arena);
     s->best = dt_action_order_make(&s->model, &s->arena);
@@ -185,7 +185,7 @@ typedef struct {
  * greedy order. Failing that, the nearest order so far is annealed further. */
 static void approach_goal(search *s, saving *v, search *tighter, int64_t work)
 {
-    const dt_tuning *first = s->tuned_ns < INT64_MAX ? s->tuning : NULL;
+    const dt_policy_traits *first = s->tuned_ns < INT64_MAX ? s->tuning : NULL;
     dt_action_order *order = &tighter->best;
     int64_t done = dt_tune(tighter->tuner, first, work / 2, tighter->goal_ns, &s->random, order);
     if (peak_bytes(s, v->nearest) > tighter->model.limit_bytes)

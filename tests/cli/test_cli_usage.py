@@ -24,7 +24,8 @@ FLAGS = {
     "split": "--output --stage --input-gradients --parameters --data --no-gather --no-weight "
     "--no-reduce",
     "multiplex": "--output --parameters --data --forward-first",
-    "plan": f"{SIMULATION} --effort --output --compare --microbatches --cuts --form",
+    "plan": f"{SIMULATION} --effort --output --compare --microbatches --cuts --form "
+    "--recompute",
     "report": f"{COSTS} --fusion --links --overlap-slowdown --output --reschedule --job --effort",
     "run": f"{COSTS} --backend --steps --compare --inputs --outputs --seed --replay --cuda-graph "
     "--slow-link --timeout --ranks --schedule --trace",

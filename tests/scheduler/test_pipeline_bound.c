@@ -162,7 +162,8 @@ START_TEST(every_action_of_a_good_schedule_is_within_its_window)
         dt_pipeline_model model = dt_pipeline_model_make(&pipeline, c.limit_bytes, &arena);
         dt_windows windows = dt_windows_make(&model, &arena);
         dt_action_order order = dt_action_order_make(&model, &arena);
-        dt_tune(dt_tuner_make(&model, &windows, &arena), 50000, windows.bound_ns, &random, &order);
+        dt_tune(dt_tuner_make(&model, &windows, &arena), NULL, 50000, windows.bound_ns, &random,
+                &order);
         assert_within_windows(&model, &windows, &order, &arena);
         dt_arena_free(&arena);
     }

@@ -83,9 +83,9 @@ START_TEST(diagnosis_shares_out_the_critical_path_and_the_stalls)
     ck_assert_int_eq(diagnosis.streams[2].critical_ns, 7000);
     ck_assert_uint_eq(diagnosis.limiting_stream, 1);
     ck_assert_uint_eq(diagnosis.exposure_count, 3);
-    const dt_exposure wanted[] = {{node_named(s.graph, "c"), 35000},
-                                  {node_named(s.graph, "d"), 10000},
-                                  {node_named(s.graph, "e"), 7000}};
+    const dt_exposure wanted[] = {{node_named(s.graph, "c"), .exposed_ns = 35000},
+                                  {node_named(s.graph, "d"), .exposed_ns = 10000},
+                                  {node_named(s.graph, "e"), .exposed_ns = 7000}};
     for (size_t k = 0; k < DT_COUNT(wanted); k++) {
         ck_assert_uint_eq(diagnosis.exposures[k].node, wanted[k].node);
         ck_assert_int_eq(diagnosis.exposures[k].exposed_ns, wanted[k].exposed_ns);
