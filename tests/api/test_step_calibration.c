@@ -54,7 +54,7 @@ static const struct {
 START_TEST(measured_times_are_spread_over_the_nodes)
 {
     assert_ok(calibrate(costs[_i].measurements), job.err);
-    const dt_template *it = &job.step.search.caches[costs[_i].stage].templates[DT_HOIST_NONE];
+    const dt_template *it = job.step.outline->variants[costs[_i].stage]->template;
     int64_t got_ns = it->costs->node_ns[node_named(it->graph, costs[_i].node)];
     ck_assert_msg(got_ns == costs[_i].want_us * US, "%s: got %" PRId64, costs[_i].name, got_ns);
 }
