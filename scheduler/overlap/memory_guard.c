@@ -165,6 +165,11 @@ static inline effect shift(dt_memory_guard *guard, uint32_t task, int64_t sign)
     return result;
 }
 
+int64_t dt_memory_guard_planned_peak(const dt_memory_guard *guard)
+{
+    return dt_max(guard->peak_bytes, guard->live_bytes + rise_before(guard, guard->tasks->count));
+}
+
 int64_t dt_memory_guard_planned_change(const dt_memory_guard *guard, uint32_t task)
 {
     return guard->profile[guard->leaf_count + guard->position[task]].change_bytes;

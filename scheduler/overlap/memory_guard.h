@@ -27,6 +27,8 @@ void dt_memory_guard_init(dt_memory_guard *guard, const dt_tasks *tasks, dt_aren
 void dt_memory_guard_start(dt_memory_guard *guard, const dt_tasks *tasks,
                            const uint32_t *reference);
 
+/* The peak of the whole order, if the remaining tasks run in their turn. */
+int64_t dt_memory_guard_planned_peak(const dt_memory_guard *guard);
 /* How much `task` changes the live bytes if it runs in its turn. */
 int64_t dt_memory_guard_planned_change(const dt_memory_guard *guard, uint32_t task);
 /* How much taking `task` would change the live bytes. */

@@ -2,6 +2,8 @@
 
 #include "core/base/number.h"
 
+enum { CONTENTION_ROUNDS = 2 };
+
 dt_searcher dt_searcher_new(const dt_tasks *tasks, const dt_tasks *mirror, dt_arena *arena)
 {
     uint32_t count = tasks->count;
@@ -94,4 +96,50 @@ void dt_passes_run_random(dt_searcher *s)
                 (dt_pass){.backwards = !settings.backwards,
                           .compute_impatience = settings.compute_impatience},
                 s->limit_bytes);
+}
+
+static const dt_pass contention_passes[] = {
+    {.guide = DT_FROM_BEST, .reference = DT_FROM_MIN_PEAK},
+    {.backwards = true, .reference = DT_FROM_MIN_PEAK, .opening_share = 8},
+    {.opening_share = 8},
+};
+
+static void adjust_for_contention(dt_searcher *s, bool takes_turns, dt_task *items)
+{
+    const dt_tasks *tasks = s->tasks;
+    uint32_t stream_of_link[DT_LINK_COUNT] = {0};
+    for (uint32_t stream = 1; stream < tasks->stream_count; stream++)
+        stream_of_link[tasks->links[stream]] = stream;
+    (void)dt_scorer_step(&s->scorer, s->best.order);
+    for (uint32_t t = 0; t < tasks->count; t++) {
+        const dt_event *event = &s->scorer.program->events[t];
+        dt_task *task = &items[t];
+        *task = tasks->items[t];
+        if (!task->stream)
+            task->compute_ns = event->end_ns - event->start_ns;
+        else if (!takes_turns)
+            task->transfer_ns = event->end_ns - event->start_ns;
+        else if (tasks->contention.wire_ns[t] > task->transfer_ns / 2)
+            task->stream = stream_of_link[tasks->links[task->stream]];
+    }
+}
+
+dt_status dt_passes_allow_for_contention(dt_searcher *s, dt_arena *arena, dt_error *err)
+{
+    dt_tasks forwards = *s->tasks;
+    dt_tasks backwards;
+    forwards.forward_items = forwards.items = DT_NEW(arena, dt_task, forwards.count);
+    dt_status status = arena->failed ? DT_NO_MEMORY(err) : DT_OK;
+    s->forwards = &forwards;
+    s->backwards = &backwards;
+    for (int round = 0; status == DT_OK && round < CONTENTION_ROUNDS && dt_searcher_gap_ns(s) > 0;
+         round++) {
+        adjust_for_contention(s, round % 2 == 0 && forwards.contention.wire_ns, forwards.items);
+        status = dt_tasks_mirror(&forwards, arena, &backwards, err);
+        if (status == DT_OK)
+            dt_passes_run(s, contention_passes, DT_COUNT(contention_passes));
+    }
+    s->forwards = s->tasks;
+    s->backwards = s->mirror;
+    return status;
 }

@@ -12,6 +12,8 @@
 
 /* Differences below these parts of a step are not worth more passes, or a much longer search. */
 enum { DT_NEGLIGIBLE_GAP = 1000, DT_CLEAR_GAP = 200 };
+/* A longer search seldom shortens a step by more than one part in this many. */
+enum { DT_SEARCH_MARGIN = 50 };
 
 typedef enum {
     DT_FROM_LATEST,
@@ -68,5 +70,9 @@ void dt_passes_run(dt_searcher *s, const dt_pass *passes, size_t count);
 
 /* Two passes from the best order, with random rules. */
 void dt_passes_run_random(dt_searcher *s);
+
+/* Passes ignore contention, so these get tasks that allow for it: either each takes as long as it
+ * did in the best order, or all the groups on a link take turns on one stream. */
+dt_status dt_passes_allow_for_contention(dt_searcher *s, dt_arena *arena, dt_error *err);
 
 #endif

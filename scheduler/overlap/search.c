@@ -10,8 +10,6 @@
 #include "scheduler/overlap/slack.h"
 #include "scheduler/overlap/tight.h"
 
-#include <string.h>
-
 enum {
     /* For each unit of effort, random rounds go on until they have visited this many tasks. */
     ROUND_BUDGET_TASKS = 40000,
@@ -20,14 +18,11 @@ enum {
     QUICK_ROUNDS = 4,
     QUICK_MIN_PEAK_PASSES = 4,
     TIGHTENING_TRIES = 4,
-    CONTENTION_ROUNDS = 2,
     SETTLING_PASSES = 4,
     /* Savings below these parts of the peak are not worth passes: in general, and where the peak is
      * already no more than the input's. */
     NEGLIGIBLE_MEMORY = 100,
     NEGLIGIBLE_SAVING = 32,
-    /* A longer search seldom shortens a step by more than one part in this many. */
-    SEARCH_MARGIN = 50,
 };
 
 /* A min-peak reference leaves the most freedom; the latest order is surest not to be slower.
@@ -73,10 +68,15 @@ static const dt_pass third_passes[] = {
     {.backwards = true, .is_just_in_time = true},
 };
 
-static const dt_pass contention_passes[] = {
-    {.guide = DT_FROM_BEST, .reference = DT_FROM_MIN_PEAK},
-    {.backwards = true, .reference = DT_FROM_MIN_PEAK, .opening_share = 8},
-    {.opening_share = 8},
+/* A start from as much of the graph's own order as fits. */
+static const dt_pass spliced_passes[] = {
+    {.backwards = true, .guide = DT_FROM_OTHER, .reference = DT_FROM_OTHER},
+    {.backwards = false},
+    {.guide = DT_FROM_OTHER,
+     .reference = DT_FROM_OTHER,
+     .saves_memory_for_transfers = true,
+     .is_just_in_time = true},
+    {.backwards = true},
 };
 
 static bool may_lack_memory(const dt_searcher *s)
@@ -178,7 +178,7 @@ static int64_t opening_stall_ns(const dt_searcher *s, const dt_bound *bound)
  * fit beside its first gather. The bound seldom proves that, but no longer search would help. */
 static bool has_scattered_gap(const dt_searcher *s, const dt_bound *bound)
 {
-    if (!may_lack_memory(s) || !bound || dt_searcher_has_gap(s, SEARCH_MARGIN))
+    if (!may_lack_memory(s) || !bound || dt_searcher_has_gap(s, DT_SEARCH_MARGIN))
         return may_lack_memory(s);
     return dt_searcher_gap_ns(s) - opening_stall_ns(s, bound) > s->bound_ns / DT_CLEAR_GAP;
 }
@@ -211,6 +211,11 @@ static dt_status shorten_step(dt_searcher *s, const dt_reorder_goal *goal, const
         dt_passes_run(s, more_opening_passes, DT_COUNT(more_opening_passes));
     if (lacks_memory && has_scattered_gap(s, bound))
         dt_passes_run(s, third_passes, DT_COUNT(third_passes));
+    if (goal->start_score.peak_bytes > s->limit_bytes && has_scattered_gap(s, bound)) {
+        DT_TRY(dt_splice_own_order(s->tasks, s->mirror, s->limit_bytes, s->min_peak.order, s->other,
+                                   err));
+        dt_passes_run(s, spliced_passes, DT_COUNT(spliced_passes));
+    }
 
     /* Under contention most of the gap is the bound's, which no climb would close. */
     if (lacks_memory && rounds > 0 && goal->steps == DT_ALL_STEPS && !goal->is_quick &&
@@ -223,48 +228,6 @@ static dt_status shorten_step(dt_searcher *s, const dt_reorder_goal *goal, const
         dt_passes_run_random(s);
     return goal->effort > DT_DEFAULT_EFFORT && s->met_limit ? dt_tight_refine(s, rounds, err)
                                                             : DT_OK;
-}
-
-/* Passes ignore contention, so they get tasks that allow for it: either each takes as long as it
- * did in the best order, or all the groups on a link take turns on one stream. */
-static void adjust_for_contention(dt_searcher *s, bool takes_turns, dt_task *items)
-{
-    const dt_tasks *tasks = s->tasks;
-    uint32_t stream_of_link[DT_LINK_COUNT] = {0};
-    for (uint32_t stream = 1; stream < tasks->stream_count; stream++)
-        stream_of_link[tasks->links[stream]] = stream;
-    (void)dt_scorer_step(&s->scorer, s->best.order);
-    for (uint32_t t = 0; t < tasks->count; t++) {
-        const dt_event *event = &s->scorer.program->events[t];
-        dt_task *task = &items[t];
-        *task = tasks->items[t];
-        if (!task->stream)
-            task->compute_ns = event->end_ns - event->start_ns;
-        else if (!takes_turns)
-            task->transfer_ns = event->end_ns - event->start_ns;
-        else if (tasks->contention.wire_ns[t] > task->transfer_ns / 2)
-            task->stream = stream_of_link[tasks->links[task->stream]];
-    }
-}
-
-static dt_status allow_for_contention(dt_searcher *s, dt_arena *arena, dt_error *err)
-{
-    dt_tasks forwards = *s->tasks;
-    dt_tasks backwards;
-    forwards.forward_items = forwards.items = DT_NEW(arena, dt_task, forwards.count);
-    dt_status status = arena->failed ? DT_NO_MEMORY(err) : DT_OK;
-    s->forwards = &forwards;
-    s->backwards = &backwards;
-    for (int round = 0; status == DT_OK && round < CONTENTION_ROUNDS && dt_searcher_gap_ns(s) > 0;
-         round++) {
-        adjust_for_contention(s, round % 2 == 0 && forwards.contention.wire_ns, forwards.items);
-        status = dt_tasks_mirror(&forwards, arena, &backwards, err);
-        if (status == DT_OK)
-            dt_passes_run(s, contention_passes, DT_COUNT(contention_passes));
-    }
-    s->forwards = s->tasks;
-    s->backwards = s->mirror;
-    return status;
 }
 
 /* Whether two passes find an order within the limit that is as fast as the best. */
@@ -308,24 +271,31 @@ static void lower_peak(dt_searcher *s, int64_t start_peak_bytes)
 static bool needs_more_memory(const dt_searcher *s, int64_t step_ns)
 {
     int64_t gain_ns = s->best.step_ns - step_ns;
-    return gain_ns >
-           s->best.step_ns / (step_ns < s->bound_ns || is_tiny(s) ? DT_CLEAR_GAP : SEARCH_MARGIN);
+    return gain_ns > s->best.step_ns /
+                         (step_ns < s->bound_ns || is_tiny(s) ? DT_CLEAR_GAP : DT_SEARCH_MARGIN);
 }
 
-/* Tries a tenth more memory, and then any amount. */
-static dt_with_more_memory try_more_memory(dt_searcher *s)
+/* Tries a tenth more memory, and then any amount. Far from the bound, the best order may be a poor
+ * guide to using more, so a last try starts from the graph's own. */
+static dt_with_more_memory try_more_memory(dt_searcher *s, const dt_reorder_goal *goal)
 {
     int64_t limit_bytes = dt_min(s->limit_bytes, DT_MAX_TOTAL_BYTES);
-    const int64_t limits[] = {limit_bytes + limit_bytes / 10, DT_UNLIMITED};
-    for (size_t k = 0; k < DT_COUNT(limits); k++) {
+    const struct {
+        int64_t limit_bytes;
+        dt_pass_source from;
+    } tries[] = {{limit_bytes + limit_bytes / 10, DT_FROM_BEST},
+                 {DT_UNLIMITED, DT_FROM_BEST},
+                 {DT_UNLIMITED, DT_FROM_START}};
+    bool skips_last = goal->is_quick || !dt_searcher_has_gap(s, DT_SEARCH_MARGIN);
+    for (size_t k = 0; k < DT_COUNT(tries) - skips_last; k++) {
         dt_pass_run(s,
                     (dt_pass){.backwards = true,
-                              .guide = DT_FROM_BEST,
-                              .reference = DT_FROM_BEST,
+                              .guide = tries[k].from,
+                              .reference = tries[k].from,
                               .opening_share = 8},
-                    limits[k]);
+                    tries[k].limit_bytes);
         dt_with_more_memory found = {s->latest.step_ns, s->latest.peak_bytes};
-        dt_pass_run(s, (dt_pass){.opening_share = 8}, limits[k]);
+        dt_pass_run(s, (dt_pass){.opening_share = 8}, tries[k].limit_bytes);
         if (s->latest.step_ns < found.step_ns)
             found = (dt_with_more_memory){s->latest.step_ns, s->latest.peak_bytes};
         if (needs_more_memory(s, found.step_ns))
@@ -368,12 +338,12 @@ static dt_status search(dt_searcher *s, const dt_reorder_goal *goal, dt_bound *b
     if (goal->effort)
         DT_TRY(shorten_step(s, goal, bound, err));
     if (goal->effort && dt_contention_exists(&s->tasks->contention))
-        DT_TRY(allow_for_contention(s, arena, err));
+        DT_TRY(dt_passes_allow_for_contention(s, arena, err));
     if (goal->effort && dt_searcher_has_gap(s, DT_CLEAR_GAP))
         DT_TRY(interleave_components(s, err));
     bool may_gain = s->met_limit && needs_more_memory(s, unlimited_bound_ns);
     dt_with_more_memory found =
-        goal->effort && may_gain ? try_more_memory(s) : (dt_with_more_memory){0};
+        goal->effort && may_gain ? try_more_memory(s, goal) : (dt_with_more_memory){0};
     if (goal->effort && !found.step_ns)
         lower_peak(s, goal->start_score.peak_bytes);
     if (!goal->is_quick &&

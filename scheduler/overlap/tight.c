@@ -2,6 +2,7 @@
 
 #include "core/base/number.h"
 #include "scheduler/overlap/local_search.h"
+#include "scheduler/overlap/memory_guard.h"
 #include "scheduler/overlap/min_peak.h"
 #include "scheduler/overlap/sweep.h"
 
@@ -9,13 +10,18 @@
 enum {
     AFTER_EACH_START = 6,
     AT_LOWEST_LIMIT = 24,
-    AT_EACH_LIMIT = 8,
+    AT_EACH_LIMIT = 8, /* at least */
     BETWEEN_SWEEPS = 3,
-    BEFORE_GOING_BACK = 6, /* to the best order, if none of them improves it */
+    BEFORE_GOING_BACK = 12, /* to the best order, if none of them improves it */
 };
 
 enum {
     LOWEST_PEAK_BUDGET_TASKS = 20000,
+    /* In a graph of few layers, one poor choice is a large share of the step, and passes are cheap.
+     * So far from the bound each limit gets passes over this many tasks, but at most one for every
+     * few of them. */
+    LIMIT_BUDGET_TASKS = 24000,
+    TASKS_PER_PASS = 6,
     /* Each limit adds one part in this many of a typical transfer's bytes, and a third of the
      * memory that is already spare: the first bytes gain the most. */
     FIRST_RISE = 8,
@@ -103,6 +109,7 @@ static void refine(refiner *r, int64_t pass_count, int64_t gap_parts)
         dt_pass settings = {.backwards = r->pass_count++ % 2 == 0};
         if (r->pass_count % BETWEEN_SWEEPS == 0)
             sweep_latest(r, settings.backwards);
+        /* Mostly the plain rules: only half the passes vary the first, and fewer the others. */
         settings.compute_impatience = 4 * random_below(s, 2);
         settings.transfer_impatience = 4 * (int)dt_max(0, random_below(s, 6) - 3);
         settings.queues = (dt_queues)dt_max(0, random_below(s, 8) - 5);
@@ -113,6 +120,51 @@ static void refine(refiner *r, int64_t pass_count, int64_t gap_parts)
     }
 }
 
+/* The most tasks of the own order that can be taken out of the guard's reference and run first. */
+static uint32_t longest_beginning(dt_memory_guard *guard, int64_t limit_bytes)
+{
+    uint32_t length = 0;
+    for (uint32_t k = 0; k < guard->tasks->count && guard->peak_bytes <= limit_bytes; k++) {
+        uint32_t blocker;
+        (void)dt_memory_guard_take(guard, dt_tasks_natural(guard->tasks, k), DT_UNLIMITED,
+                                   &blocker);
+        length = dt_memory_guard_planned_peak(guard) <= limit_bytes ? k + 1 : length;
+    }
+    return length;
+}
+
+dt_status dt_splice_own_order(const dt_tasks *tasks, const dt_tasks *mirror, int64_t limit_bytes,
+                              const uint32_t *from, uint32_t *to, dt_error *err)
+{
+    dt_arena arena = {0};
+    dt_memory_guard guard;
+    dt_memory_guard_init(&guard, tasks, &arena);
+    uint32_t *reference = DT_NEW(&arena, uint32_t, tasks->count);
+    bool failed = arena.failed;
+    const dt_tasks *const directions[] = {tasks, mirror};
+    for (size_t k = 0; !failed && k < DT_COUNT(directions); k++, from = to) {
+        const dt_tasks *it = directions[k];
+        dt_tasks_orient(it, from, reference);
+        dt_memory_guard_start(&guard, it, reference);
+        uint32_t length = longest_beginning(&guard, limit_bytes);
+        for (uint32_t t = 0; t < it->count; t++)
+            to[t] = t;
+        for (uint32_t position = 0, next = length; position < it->count; position++)
+            if (dt_tasks_natural(it, reference[position]) >= length)
+                to[dt_tasks_natural(it, next++)] = reference[position];
+    }
+    dt_arena_free(&arena);
+    return failed ? DT_NO_MEMORY(err) : DT_OK;
+}
+
+/* Goes on from a new start, in the other direction than its last pass. */
+static void refine_start(refiner *r, bool was_backwards)
+{
+    r->pass_count = was_backwards;
+    r->failed_count = 0;
+    refine(r, AFTER_EACH_START, CLOSE_ENOUGH);
+}
+
 static void start_afresh(refiner *r, bool backwards)
 {
     const dt_pass passes[] = {
@@ -120,12 +172,42 @@ static void start_afresh(refiner *r, bool backwards)
         {.backwards = !backwards, .reference = backwards ? DT_FROM_LATEST : DT_FROM_MIN_PEAK},
     };
     dt_passes_run(r->searcher, passes, DT_COUNT(passes));
-    r->pass_count = !backwards;
-    r->failed_count = 0;
-    refine(r, AFTER_EACH_START, CLOSE_ENOUGH);
+    refine_start(r, !backwards);
 }
 
-/* `min_peak` comes in as it was found. Each start has it in another form. */
+static dt_status start_near_own_order(refiner *r, bool backwards, dt_error *err)
+{
+    dt_searcher *s = r->searcher;
+    DT_TRY(
+        dt_splice_own_order(s->tasks, s->mirror, s->limit_bytes, s->min_peak.order, s->other, err));
+    dt_pass settings = {.backwards = backwards, .guide = DT_FROM_OTHER, .reference = DT_FROM_OTHER};
+    settings.is_just_in_time = random_below(s, 2);
+    settings.saves_memory_for_transfers = random_below(s, 2);
+    settings.compute_impatience = DT_FULL_PATIENCE * random_below(s, 2);
+    settings.transfer_impatience = settings.compute_impatience;
+    dt_pass_run(s, settings, s->limit_bytes);
+    refine_start(r, backwards);
+    return DT_OK;
+}
+
+/* An order that was shaped by less memory may never learn to use more, so some passes start anew.
+ * Near the bound there is little to gain, and fewer do. */
+static dt_status search_at_limit(refiner *r, int rise, dt_error *err)
+{
+    dt_searcher *s = r->searcher;
+    bool is_far = dt_searcher_has_gap(s, DT_SEARCH_MARGIN);
+    if (rise % (is_far ? 2 : 4) == 0)
+        start_afresh(r, rise == 0 || random_below(s, 2));
+    if (is_far || rise % 4 == 2)
+        DT_TRY(start_near_own_order(r, random_below(s, 2), err));
+    go_back_to_best(r);
+    int64_t count = s->tasks->count;
+    int64_t passes = is_far ? dt_min(LIMIT_BUDGET_TASKS / count, count / TASKS_PER_PASS) : 0;
+    refine(r, dt_max(passes, rise ? AT_EACH_LIMIT : AT_LOWEST_LIMIT), CLOSE_ENOUGH);
+    return DT_OK;
+}
+
+/* `min_peak` comes in as it was found. The first start has it so, and the others straightened. */
 static dt_status climb(refiner *r, int64_t limit_bytes, dt_error *err)
 {
     dt_searcher *s = r->searcher;
@@ -135,20 +217,16 @@ static dt_status climb(refiner *r, int64_t limit_bytes, dt_error *err)
     dt_candidate_copy(s->tasks, &s->min_peak, &s->best);
     start_afresh(r, false);
     DT_TRY(dt_min_peak_straighten(s->tasks, s->min_peak.order, err));
-    start_afresh(r, true);
-    go_back_to_best(r);
-    refine(r, AT_LOWEST_LIMIT, CLOSE_ENOUGH);
-    for (int rise = 1; s->limit_bytes < limit_bytes; rise++) {
+    DT_TRY(search_at_limit(r, 0, err));
+    for (int rise = 1; s->limit_bytes < limit_bytes && dt_searcher_has_gap(s, CLOSE_ENOUGH);
+         rise++) {
         int64_t rise_bytes =
             r->transfer_bytes / FIRST_RISE + (s->limit_bytes - lowest_bytes) / 3 + 1;
         int64_t left_bytes = limit_bytes - s->limit_bytes;
         s->limit_bytes += rise < MAX_RISES ? dt_min(rise_bytes, left_bytes) : left_bytes;
-        /* An order that was shaped by less memory may never learn to use more. */
-        if (rise % 2 == 0)
-            start_afresh(r, rise / 2 % 2);
-        go_back_to_best(r);
-        refine(r, AT_EACH_LIMIT, CLOSE_ENOUGH);
+        DT_TRY(search_at_limit(r, rise, err));
     }
+    s->limit_bytes = limit_bytes;
     return DT_OK;
 }
 

@@ -1,15 +1,22 @@
 /* The longer search for a step that memory holds back.
  *
  * Passes spend memory greedily, so their results scatter, and more memory could give a slower step.
- * Here one search climbs a fixed series of limits, from the lowest peak found. It does the same
- * whatever the user's limit is, and only stops there. So a higher limit gets all the orders that a
- * lower one gets, but for those of the passes at that limit itself. */
+ * Here one search climbs a fixed series of limits, from the lowest peak found. The user's limit
+ * only ends it, and tells it through the bound how much is left to gain. So a higher limit gets the
+ * orders that a lower one gets, but for those of the passes at that limit itself. */
 #ifndef DT_SCHEDULER_OVERLAP_TIGHT_H
 #define DT_SCHEDULER_OVERLAP_TIGHT_H
 
 #include "scheduler/overlap/passes.h"
 
-/* Each of these improves `s->best`. */
+/* An order that was chosen for its peak may put every weight gradient behind that peak. A pass can
+ * bring one back only if the whole gradient would fit there, although only its shard would stay.
+ * So this moves many tasks at once: `to` begins with as much of the graph's own order as fits, and
+ * then ends with as much. The tasks between are in the order of `from`, which must fit. */
+dt_status dt_splice_own_order(const dt_tasks *tasks, const dt_tasks *mirror, int64_t limit_bytes,
+                              const uint32_t *from, uint32_t *to, dt_error *err);
+
+/* Each of the others improves `s->best`. */
 
 dt_status dt_tight_climb(dt_searcher *s, dt_error *err);
 

@@ -7,6 +7,7 @@
 #include "scheduler/overlap/memory_guard.h"
 #include "scheduler/overlap/min_peak.h"
 #include "scheduler/overlap/sweep.h"
+#include "scheduler/overlap/tight.h"
 #include "tests/scheduler/fixture.h"
 #include "tests/support/random_graph.h"
 
@@ -275,6 +276,54 @@ START_TEST(straightening_never_raises_the_peak)
 }
 END_TEST
 
+/* `big` peaks at 202 bytes, and each gradient that was reduced before it adds 10. */
+static const struct {
+    int64_t limit_bytes;
+    uint32_t order[7];
+} splices[] = {
+    {211, {4, 5, 0, 1, 2, 3, 6}},
+    {212, {0, 1, 4, 5, 2, 3, 6}},
+    {222, {0, 1, 2, 3, 4, 5, 6}},
+};
+
+START_TEST(a_splice_brings_back_as_many_gradients_as_fit_once_reduced)
+{
+    problem p;
+    set_up_graph(&p, make_graph(KEPT("x", 1) WORK("dw1", "'x'", 1, 100) WORK("r1", "'dw1'", 1, 10)
+                                    WORK("dw2", "'x'", 1, 100) WORK("r2", "'dw2'", 1, 10)
+                                        WORK("big", "'x'", 1, 200) WORK("t", "'big'", 1, 1)
+                                            WORK("z", "'r1','r2','t'", 1, 1) END,
+                                ""));
+    uint32_t order[DT_COUNT(splices[0].order)];
+    assert_ok(dt_splice_own_order(&p.directions[0], &p.directions[1], splices[_i].limit_bytes,
+                                  splices[0].order, order, &p.s.err),
+              p.s.err);
+    ck_assert_mem_eq(order, splices[_i].order, sizeof order);
+    tear_down(&p);
+}
+END_TEST
+
+START_TEST(a_splice_stays_within_its_limit)
+{
+    for (uint64_t seed = 0, state = 0; seed < SEEDS; seed++) {
+        problem p;
+        set_up(&p, seed);
+        dt_scorer scorer = dt_scorer_new(&p.directions[0], &p.arena);
+        for (int k = 0; k < 20; k++) {
+            uint32_t order[MAX_TASKS];
+            uint32_t spliced[MAX_TASKS];
+            shuffle(&p.directions[0], &state, order);
+            int64_t peak_bytes = dt_scorer_peak(&scorer, order);
+            assert_ok(dt_splice_own_order(&p.directions[0], &p.directions[1], peak_bytes, order,
+                                          spliced, &p.s.err),
+                      p.s.err);
+            assert_valid(&p, spliced, peak_bytes);
+        }
+        tear_down(&p);
+    }
+}
+END_TEST
+
 START_TEST(a_sweep_stays_within_its_limit_and_mostly_gains)
 {
     int gain_count = 0;
@@ -307,6 +356,9 @@ Suite *test_suite(void)
     tcase_add_test(tcase, the_best_cut_is_reached_and_no_order_holds_less);
     tcase_add_test(tcase, straightening_brings_back_an_all_reduce_from_behind_the_peak);
     tcase_add_test(tcase, straightening_never_raises_the_peak);
+    tcase_add_loop_test(tcase, a_splice_brings_back_as_many_gradients_as_fit_once_reduced, 0,
+                        DT_COUNT(splices));
+    tcase_add_test(tcase, a_splice_stays_within_its_limit);
     tcase_add_loop_test(tcase, a_sweep_stays_within_its_limit_and_mostly_gains, 0, 2);
     tcase_add_test(tcase, the_sort_is_stable_and_agrees_with_the_heap);
     tcase_add_test(tcase, the_tournament_finds_the_earliest_of_any_times);
