@@ -16,8 +16,7 @@ static dt_status calibrate(const char *measurements)
     for (char *quote = text.text; (quote = strchr(quote, '\''));)
         *quote = '"';
     calibration = (dt_step_calibration){0};
-    DT_TRY(dt_step_calibrate(text.text, &job.step.search, &calibration, &job.err));
-    return dt_step_plan(&job.step, &job.err);
+    return dt_step_calibrate(text.text, &job.step.search, &calibration, &job.err);
 }
 
 static void tear_down(void)
@@ -54,7 +53,8 @@ static const struct {
 START_TEST(measured_times_are_spread_over_the_nodes)
 {
     assert_ok(calibrate(costs[_i].measurements), job.err);
-    const dt_template *it = job.step.outline->variants[costs[_i].stage]->template;
+    assert_ok(dt_step_search_run(&job.step.search, &job.err), job.err);
+    const dt_template *it = &job.step.search.caches[costs[_i].stage].templates[DT_HOIST_NONE];
     int64_t got_ns = it->costs->node_ns[node_named(it->graph, costs[_i].node)];
     ck_assert_msg(got_ns == costs[_i].want_us * US, "%s: got %" PRId64, costs[_i].name, got_ns);
 }
@@ -67,6 +67,7 @@ START_TEST(the_plan_has_the_measured_times)
                   1, "'y0'", 200) "],"
                                   "'messages':[{'stage':0,'port':0,'ns':7000}]}"),
               job.err);
+    assert_ok(dt_step_plan(&job.step, &job.err), job.err);
     ck_assert_int_eq(job.step.times[0].compute_ns, (int64_t)2 * 5 * 300 * US);
     ck_assert_int_eq(job.step.times[1].compute_ns, (int64_t)2 * 6 * 200 * US);
     const dt_rank_graph *first = job.step.job.graphs;
