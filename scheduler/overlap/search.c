@@ -16,6 +16,10 @@ enum {
     MAX_ROUNDS = 400,
     MIN_PEAK_BUDGET_TASKS = 10000,
     QUICK_ROUNDS = 4,
+    /* Far from the bound after the climb, random rounds and its refining passes take turns. */
+    FAR_TURNS = 3,
+    MAX_FAR_ROUNDS = 30,
+    REFINING_PASSES_PER_ROUND = 4,
     QUICK_MIN_PEAK_PASSES = 4,
     TIGHTENING_TRIES = 4,
     SETTLING_PASSES = 4,
@@ -184,7 +188,8 @@ static bool has_scattered_gap(const dt_searcher *s, const dt_bound *bound)
 }
 
 /* A lucky random round could make this limit faster than a higher one. So rounds follow the climb
- * only near the bound, where it is this limit that may have to catch up with a lower one. */
+ * only far from the bound, where they gain several percent, and near it, where it is this limit
+ * that may have to catch up with a lower one. */
 static dt_status search_under_tight_memory(dt_searcher *s, const dt_bound *bound, int64_t rounds,
                                            dt_error *err)
 {
@@ -193,6 +198,13 @@ static dt_status search_under_tight_memory(dt_searcher *s, const dt_bound *bound
     if (!has_scattered_gap(s, bound))
         return DT_OK;
     DT_TRY(dt_tight_climb(s, err));
+    int64_t far_rounds = dt_min(rounds, MAX_FAR_ROUNDS);
+    for (int turn = 0; turn < FAR_TURNS && !is_tiny(s) && dt_searcher_has_gap(s, DT_SEARCH_MARGIN);
+         turn++) {
+        for (int64_t round = 0; round < far_rounds; round++)
+            dt_passes_run_random(s);
+        DT_TRY(dt_tight_refine(s, REFINING_PASSES_PER_ROUND * far_rounds, err));
+    }
     for (; rounds > 0 && may_lack_memory(s) && !dt_searcher_has_gap(s, DT_CLEAR_GAP / 2); rounds--)
         dt_passes_run_random(s);
     return DT_OK;
