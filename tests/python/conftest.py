@@ -1,6 +1,7 @@
 import gc
 import gzip
 import json
+import logging
 import os
 import subprocess
 from pathlib import Path
@@ -76,6 +77,23 @@ def trace(export):
         return export(make_fx(function, tracing_mode=mode)(*inputs), **options)
 
     return run
+
+
+@pytest.fixture
+def uncached_compiler(monkeypatch, caplog):
+    """torch.compile compiles anew, and `caplog` gets what enable() logs."""
+    import torch
+    from torch._inductor import config
+
+    import dovetail.torch
+
+    monkeypatch.setenv("DOVETAIL_DB", "none")
+    caplog.set_level(logging.INFO, "dovetail")
+    torch.compiler.reset()
+    options = {"compile_threads": 1, "cpp.vec_isa_ok": False, "fx_graph_cache": False}
+    with config.patch(options), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+        dovetail.torch.disable()
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """enable()'s limit against the CPU allocator's own peak, on a fake process group."""
 
 import functools
-import logging
 
 import pytest
 
@@ -10,9 +9,8 @@ torch = pytest.importorskip("torch")
 import memory_support
 import training_models
 from memory_support import logged_peaks, peak_bytes
-from torch._inductor import config
 
-from dovetail.torch import disable, enable
+from dovetail.torch import enable
 from dovetail.torch._inductor import _compiled_planner
 from dovetail.torch._pass._planner import Planner
 from dovetail.torch._pass._settings import Settings
@@ -20,17 +18,7 @@ from dovetail.torch._pass._settings import Settings
 c10d = torch.ops._c10d_functional
 SIZE = training_models.Size(layers=1, width=128, heads=2, sequence=64, batch=4, vocabulary=256)
 KIB = 1024
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch, caplog):
-    monkeypatch.setenv("DOVETAIL_DB", "none")
-    caplog.set_level(logging.INFO, "dovetail")
-    torch.compiler.reset()
-    options = {"compile_threads": 1, "cpp.vec_isa_ok": False, "fx_graph_cache": False}
-    with config.patch(options), torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
-        disable()
+pytestmark = pytest.mark.usefixtures("uncached_compiler")
 
 
 def train_once(name):
@@ -83,6 +71,21 @@ def test_a_plan_that_the_model_lets_pass_the_limit_is_tightened(world, monkeypat
     monkeypatch.setattr(Planner, "_limit", lambda *_: {"memory_limit": "+1000%"})
     enable(memory_limit="+20%", device="H100")
     assert layers_peak_kib(world) == 1536
+
+
+def test_no_freed_buffer_is_held_for_later_across_the_peak(world):
+    """The two loops are joined, and take 1,024 and 1,280 KiB. Each result of `layers` takes 512."""
+
+    def looping(x, shard, up, wide, down):
+        total = (layers(x, [shard], world) @ up).sum()
+        return (total * wide) @ down
+
+    shapes = (512, 256), (16, 256), (256, 512), (512, 640), (640, 256)
+    inputs = [torch.ones(shape) for shape in shapes]
+    enable(memory_limit="-10%")
+    compiled = torch.compile(looping)
+    compiled(*inputs)
+    assert peak_bytes(functools.partial(compiled, *inputs)) // KIB == 1024 + 1280
 
 
 def test_a_limit_that_no_order_meets_is_named_with_the_least_that_would_do(world, caplog):

@@ -6,6 +6,7 @@ inputs do not.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,13 +28,13 @@ _KERNEL, _WAIT = "aten.clone.default", "_c10d_functional.wait_tensor.default"
 def mark_views_of_primals(joint: FxGraph) -> None:
     """Marks views of the inputs, so that the backward can tell a weight from an activation."""
     primals = [node for node in joint.find_nodes(op="placeholder") if "tangents_" not in node.name]
-    storages = {storage for node in primals for storage in _storages(node)}
+    storages = {storage for node in primals for storage in storages_of(node)}
     for node in joint.nodes:
-        if not storages.isdisjoint(_storages(node)):
+        if not storages.isdisjoint(storages_of(node)):
             node.meta[_OF_PRIMAL] = True
 
 
-def _storages(node: Node) -> list[object]:
+def storages_of(node: Node) -> list[object]:
     return [t.untyped_storage() for t in tensors_of(node) if t.layout is torch.strided]
 
 
@@ -102,13 +103,7 @@ class KernelGraph:
         high, and workspaces that may be gone already are left out.
         """
         memory, after = self._share_memory(order)
-        workspaces = self._workspaces(order, brief_too=pool is None)
-        uses: list[set[str]] = []
-        held: set[str] = set()
-        for number in order:
-            own = {memory.get(name, name) for name in self._uses[number]}
-            held = held | own if is_final and self._kernels.items[number].is_cpu_loop else set()
-            uses.append(own | held | workspaces[number])
+        uses = self._in_use(order, memory, is_final=is_final, brief_too=pool is None)
         results = {memory.get(name, name) for name in self._results}
         reused = self._reuse(uses, results, pool) if pool else {}
         nodes = [_input(name, size) for name, size in self._inputs.sizes.items()]
@@ -122,15 +117,32 @@ class KernelGraph:
         outputs = sorted({reused.get(name, name) for name in results} & allocated)
         return Graph.from_dict({"groups": self._groups, "nodes": nodes, "outputs": outputs})
 
-    def most_workspace_bytes(self, order: Sequence[int]) -> int:
-        """The largest sum of the collectives' workspaces that are live at one time."""
-        workspaces = self._workspaces(order, brief_too=True)
-        live: set[str] = set()
-        most_bytes = 0
-        for number in (number for number in order if workspaces[number]):
-            most_bytes = max(most_bytes, sum(self._sizes[n] for n in live | workspaces[number]))
-            live ^= workspaces[number]
-        return most_bytes
+    def live_bytes(self, order: Sequence[int]) -> list[int]:
+        """What is allocated while each kernel of a final order runs, if no freed buffer is held."""
+        memory, _ = self._share_memory(order)
+        uses = self._in_use(order, memory, is_final=True, brief_too=True)
+        firsts = {name: at for at, names in reversed(list(enumerate(uses))) for name in names}
+        firsts |= dict.fromkeys(self._inputs.sizes, 0)
+        ends = {name: at + 1 for at, names in enumerate(uses) for name in names}
+        ends |= {memory.get(name, name): len(uses) for name in self._results}
+        changes = [0] * (len(uses) + 1)
+        for name, first in firsts.items():
+            changes[first] += self._sizes[name]
+            changes[ends.get(name, 0)] -= self._sizes[name]
+        return list(itertools.accumulate(changes[:-1]))
+
+    def _in_use(
+        self, order: Sequence[int], memory: dict[str, str], *, is_final: bool, brief_too: bool
+    ) -> list[set[str]]:
+        """For each place in the order, the buffers and workspaces that have to exist there."""
+        workspaces = self._workspaces(order, brief_too=brief_too)
+        uses: list[set[str]] = []
+        held: set[str] = set()
+        for number in order:
+            own = {memory.get(name, name) for name in self._uses[number]}
+            held = held | own if is_final and self._kernels.items[number].is_cpu_loop else set()
+            uses.append(own | held | workspaces[number])
+        return uses
 
     def _workspaces(self, order: Sequence[int], *, brief_too: bool) -> dict[int, set[str]]:
         """The workspaces that each kernel allocates or ends."""

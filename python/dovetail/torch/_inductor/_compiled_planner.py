@@ -201,10 +201,10 @@ class CompiledPlanner(Planner):
         order = final.nodes_named([node.name for node in graph.nodes if node.op != "output"])
         fitter = Fitter(final, order, edges)
 
-        def settle(kernels: list[Any]) -> tuple[list[Any], int]:
+        def settle(kernels: list[Any]) -> tuple[list[Any], list[int]]:
             fit = fitter.fit(kernels, self._limit_bytes)
             on_settled(final.score(fit.nodes, None if decision.buckets else decision.freedom), fit)
-            return [kernels[number] for number in fit.kernels], fit.peak_bytes - fit.workspace_bytes
+            return [kernels[number] for number in fit.kernels], fit.live_bytes
 
         _store_readers(graph, final)
         hold(graph, Hold(edges=_names(edges), settle=settle))

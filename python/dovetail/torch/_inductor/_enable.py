@@ -17,6 +17,8 @@ from .._pass._settings import Settings
 
 _NEEDED = {
     "torch._dynamo.symbolic_convert": ("tls",),
+    "torch._functorch._aot_autograd.descriptors": ("InputMutationAOTOutput",),
+    "torch._inductor.codegen.segmented_tree": ("SegmentedTree",),
     "torch._inductor.config": (
         "joint_custom_post_pass",
         "custom_partitioner_fn",

@@ -30,7 +30,7 @@ class Fit:
     kernels: list[int]
     nodes: list[Node]  # the same order, of the FX graph
     peak_bytes: int
-    workspace_bytes: int  # the most that process groups hold, which Inductor does not know of
+    live_bytes: list[int]  # while each of `kernels` runs
     keeps_edges: bool  # false if a call in `nodes` had to stand later than its kernel does
 
 
@@ -142,8 +142,7 @@ class _Search:
         places = self._places(order)
         keeps_edges = all(order[places[node]] == own for node, own in self._calls.items())
         nodes = sorted(self._fitter.order, key=places.__getitem__)
-        workspace_bytes = self._graph.most_workspace_bytes(order)
-        return Fit(list(order), nodes, peak_bytes, workspace_bytes, keeps_edges)
+        return Fit(list(order), nodes, peak_bytes, self._graph.live_bytes(order), keeps_edges)
 
     def reorder(self, order: Sequence[int], limit_bytes: int) -> list[int]:
         graph = self._graph.describe(order, is_final=False)

@@ -7,12 +7,14 @@ Inductor itself holds collectives in sequence. Graphs that carry no mark get no 
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch._inductor.codegen.segmented_tree import SegmentedTree
 from torch._inductor.dependencies import WeakDep
 from torch._inductor.virtualized import V
 from torch.fx import Graph
@@ -33,9 +35,9 @@ class Hold:
     may_communicate: set[str] = field(default_factory=set)  # nodes besides collectives and waits
     # By name, the nodes that must precede a node although it does not read them.
     edges: dict[str, list[str]] = field(default_factory=dict)
-    # Given the fused kernels in their planned order, returns their final order, and the memory
-    # up to which Inductor may hold freed buffers for later.
-    settle: Callable[[list[Any]], tuple[list[Any], int | None]] | None = None
+    # Given the fused kernels in their planned order, returns their final order, and the bytes
+    # that are allocated while each runs, if those are known.
+    settle: Callable[[list[Any]], tuple[list[Any], list[int] | None]] | None = None
     ancestors: dict[Any, Any] = field(default_factory=dict)  # as they were without the guides
 
 
@@ -77,15 +79,17 @@ def after_fusion(kernels: list[Any]) -> list[Any]:
         sorted(kernels, key=planned.__getitem__)
     )
     _remove_guides(order, how.ancestors)
-    order, reuse_bytes = how.settle(order)
+    order, live_bytes = how.settle(order)
     _chain(order)
     # Autotuning replaces a product's kernel by one without these edges.
     scheduler = kernels[0].scheduler
     _then(scheduler, "finalize_multi_template_buffers", lambda: _chain(scheduler.nodes))
-    if reuse_bytes is not None:
-        _limit_reuse(reuse_bytes)
+    if live_bytes is not None:
+        pairs = zip(order, live_bytes, strict=True)
+        by_result = {name: size for kernel, size in pairs for name in kernel.get_buffer_names()}
+        _limit_reuse(by_result)
         # Each part of a CUDA graph gets a wrapper of its own.
-        _then(V.graph, "init_wrapper_code", lambda: _limit_reuse(reuse_bytes))
+        _then(V.graph, "init_wrapper_code", lambda: _limit_reuse(by_result))
     return order
 
 
@@ -147,14 +151,25 @@ def _then(owner: Any, method: str, action: Callable[[], None]) -> None:
     setattr(owner, method, extended)
 
 
-def _limit_reuse(peak_bytes: int) -> None:
-    """Inductor holds a freed buffer for later while that stays under its own, higher estimate."""
+def _limit_reuse(live_bytes: dict[str, int]) -> None:
+    """Inductor holds a freed buffer for later wherever its estimate leaves room under the peak.
+
+    That estimate is too low in places, as where it joins a CPU's loops. So it gets the bytes that
+    were counted at each kernel, which is known here by its results.
+    """
+    peak_bytes = max(live_bytes.values(), default=0)
     wrapper = V.graph.wrapper_code
     plan_reuse = wrapper.memory_plan_reuse
 
     def plan_under_peak() -> None:
         if estimate := getattr(wrapper, "estimate_peak", None):
-            estimate.overall_peak_memory = min(estimate.overall_peak_memory, peak_bytes)
+            results = (kernel.get_buffer_names() for kernel in V.graph.scheduler.nodes)
+            sizes = [
+                max((live_bytes.get(name, peak_bytes) for name in names), default=peak_bytes)
+                for names in results
+            ]
+            estimate.overall_peak_memory = peak_bytes
+            estimate.segmented_tree = SegmentedTree(sizes, operator.add, max, 0)
         plan_reuse()
 
     wrapper.memory_plan_reuse = plan_under_peak
