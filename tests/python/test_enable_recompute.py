@@ -1,6 +1,6 @@
 """enable(recompute=True): real steps against stock's gradients and the allocator's peak."""
 
-import logging
+import os
 import re
 
 import pytest
@@ -21,17 +21,7 @@ from dovetail.torch._pass._settings import Settings
 
 c10d = torch.ops._c10d_functional
 KIB = 1024
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch, caplog):
-    monkeypatch.setenv("DOVETAIL_DB", "none")
-    caplog.set_level(logging.INFO, "dovetail")
-    torch.compiler.reset()
-    options = {"compile_threads": 1, "cpp.vec_isa_ok": False, "fx_graph_cache": False}
-    with config.patch(options), torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
-        disable()
+pytestmark = pytest.mark.usefixtures("uncached_compiler")
 
 
 def layers(x, shards, group=None):
@@ -70,28 +60,47 @@ def test_a_limit_that_is_too_low_gives_the_least_that_fits_and_the_step_keeps_to
     assert least_bytes - input_bytes < 750 * KIB
 
 
-def _train(rank):
-    """The second rank has other costs and more rows, and compiles once the first has decided."""
+def _train(rank, caches, first):
+    """The second rank has other costs and more rows. The other rank starts after `first`."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches[rank.number])
     rank.join()
     group = torch.distributed.group.WORLD.group_name
     x, weights = make_inputs(8 + 8 * rank.number, ranks=2, seed=rank.number)
     enable(device=("H100", "A100")[rank.number], recompute=True, memory_limit="-30%")
-    if rank.number:
-        rank.await_signal(0, "the backward repeats")
+    if rank.number != first:
+        rank.await_signal(first, "the backward repeats")
     compiled = torch.compile(layers, fullgraph=True, dynamic=bool(rank.number))
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        return gradients(compiled, x, weights, group), gradients(layers, x, weights, group)
+    return gradients(compiled, x, weights, group), gradients(layers, x, weights, group)
 
 
-def test_ranks_with_other_sizes_and_costs_gather_the_same_weights_again(tmp_path):
-    reports = run_ranks(_train, tmp_path)
+def train_together(folder, caches, first):
+    reports = run_ranks(_train, folder, caches=caches, first=first)
     for report in reports:
         assert_same(*report.value)
     backwards = [collectives(report.code[-1]) for report in reports]
     assert backwards[0] == backwards[1]
-    gathers = backwards[0].count("all_gather_into_tensor")
+    return reports, backwards[0].count("all_gather_into_tensor")
+
+
+def test_ranks_with_other_sizes_costs_and_caches_gather_the_same_weights_again(tmp_path):
+    reports, gathers = train_together(tmp_path / "cold", [tmp_path / "0", tmp_path / "1"], first=0)
     assert gathers > 0
     assert all(report.said(f"and {gathers} gathers") for report in reports)
+    # A rank without a cache decides before its peer can offer what that has cached.
+    assert train_together(tmp_path / "mixed", [tmp_path / "0", tmp_path / "2"], first=1)[1] > 0
+
+
+def test_nothing_is_made_again_from_an_input_that_the_forward_overwrites(caplog):
+    def overwriting(x, weights):
+        return x.copy_(layers(x, [weights[0].detach(), *weights[1:]]))
+
+    def step(function):
+        return torch.autograd.grad(function(x.clone(), weights), [x, *weights[1:]], x.detach())
+
+    x, weights = make_inputs(1024)
+    enable(device="H100", recompute=True, memory_limit=1)
+    assert_same(step(torch.compile(overwriting, fullgraph=True)), step(overwriting))
+    assert re.search(r"the backward repeats [1-9]", caplog.text)
 
 
 def test_tags_and_random_draws_are_left_as_they_are():

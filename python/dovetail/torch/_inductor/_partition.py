@@ -16,7 +16,9 @@ from typing import Any
 
 import torch
 from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph as FxGraph
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -29,7 +31,7 @@ from .._base._values import nodes_in, tensors_of
 from .._export._graph import describe
 from .._pass._hardware import options_for
 from .._pass._settings import Settings
-from ._buffers import mark_views_of_primals
+from ._buffers import mark_views_of_primals, storages_of
 
 Halves = tuple[GraphModule, GraphModule]
 Choice = dict[str, Any]  # as dt_choose_recomputation() gives it
@@ -62,7 +64,8 @@ class Joint:
         nodes = [node for node in gm.graph.nodes if node.name in names and tensors_of(node)]
         self._labels = _label(nodes, set(self.skeleton.collectives))
         tags = {node.name: _firm_tag(node, given.get(node.name)) for node in nodes}
-        self._firm = {name: tag for name, tag in tags.items() if tag is not None}
+        self._firm = dict.fromkeys(_early_readers(gm.graph, nodes), CheckpointPolicy.MUST_SAVE)
+        self._firm |= {name: tag for name, tag in tags.items() if tag is not None}
 
     def labels(self, names: Collection[str]) -> list[str]:
         """What other ranks know these nodes by. Names differ once sizes are symbolic."""
@@ -137,6 +140,23 @@ def _firm_tag(node: Node, users_tag: CheckpointPolicy | None) -> CheckpointPolic
     is_communication = getattr(source.target, "namespace", "") == "_c10d_functional"
     tag = users_tag if is_communication and users_tag not in _RECOMPUTING else node.meta.get(_TAG)
     return None if tag is CheckpointPolicy.PREFER_SAVE else tag
+
+
+def _early_readers(joint: FxGraph, nodes: list[Node]) -> list[str]:
+    """The readers of inputs that AOTAutograd overwrites after the forward, outside any graph."""
+    results = map(_whole, joint.output_node().meta.get("desc", ()))
+    written = [_whole(it.mutated_input) for it in results if isinstance(it, InputMutationAOTOutput)]
+    inputs = (
+        n for n in joint.find_nodes(op="placeholder") if _whole(n.meta.get("desc")) in written
+    )
+    storages = {storage for node in inputs for storage in storages_of(node)}
+    aliases = {node for node in joint.nodes if not storages.isdisjoint(storages_of(node))}
+    return [n.name for n in nodes if n not in aliases and not aliases.isdisjoint(n.all_input_nodes)]
+
+
+def _whole(descriptor: Any) -> Any:
+    """For a part of a tensor subclass, such as a DTensor's shard, the descriptor of that tensor."""
+    return _whole(descriptor.base) if hasattr(descriptor, "base") else descriptor
 
 
 def _label(nodes: list[Node], collectives: set[Node]) -> dict[str, str]:

@@ -124,7 +124,7 @@ class _Fitter:
         """Takes the decided nodes, or in a graph that is too unlike the first only the gathers."""
         joint = self.joint
         own = joint.sequence(joint.stock[1])
-        if not decision.recomputed:
+        if not decision.recomputed and not decision.binds_peers:
             return self.fit(sequence=own)
         sequence = decision.sequence if decision.binds_peers else own
         gathers = {joint.skeleton.collectives[number].name for number in sequence}
