@@ -193,7 +193,7 @@ def judge(trainer: str, dovetail: Path, schedule: Path, verdict: Verdict) -> Non
         spoiled["arguments"] = " ".join(settings["arguments"]).replace(old, new).split()
         fault = find_fault(parser, layouts[0], spoiled)
         print(f"{trainer}: with '{new}' for '{old}': {(fault or 'NOT NOTICED')[:150]}")
-        results.append(fault is not None)
+        results.append(fault is not None and faults[0] is None)
     verdict.all_hold(f"{trainer}: spoiled settings noticed", results, "measured")
 
 
@@ -203,16 +203,19 @@ def main() -> int:
     parser.add_argument("dovetail", type=Path)
     parser.add_argument("--trainer", choices=PACKAGES, help="only this one")
     arguments = parser.parse_args()
+    if not arguments.trainer:
+        # PyTorch looks for a trainer's packages only as it is imported, so each needs a process.
+        commands = [[sys.executable, "-B", *sys.argv, f"--trainer={name}"] for name in PACKAGES]
+        return max(subprocess.run(command, check=False).returncode for command in commands)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     verdict = Verdict()
     with tempfile.TemporaryDirectory() as folder:
         schedule = Path(folder) / 'a "schedule\'s" \\ file.csv'
-        for trainer in [arguments.trainer] if arguments.trainer else PACKAGES:
-            if importlib.util.find_spec("torch"):
-                judge(trainer, arguments.dovetail, schedule, verdict)
-            else:
-                verdict.not_judged(trainer, "PyTorch is not installed")
+        if importlib.util.find_spec("torch"):
+            judge(arguments.trainer, arguments.dovetail, schedule, verdict)
+        else:
+            verdict.not_judged(arguments.trainer, "PyTorch is not installed")
     return verdict.conclude()
 
 
