@@ -15,30 +15,12 @@
 enum { EXIT_OK, EXIT_BAD_INPUT, EXIT_BAD_USAGE, EXIT_FIRST_DETAILED = 10 };
 
 static const cli_command *const commands[] = {
-    &explain_command,
-    &predict_command,
-    &layout_command,
-    &schedule_command,
-    &estimate_command,
-    &check_command,
-    &pipeline_command,
-    &split_command,
-    &multiplex_command,
-    &plan_command,
-    &report_command,
-    &run_plan_command,
-    &profile_command,
-    &devices_command,
-    &import_command,
-    &costs_runs_command,
-    &costs_top_command,
-    &costs_get_command,
-    &costs_diff_command,
-    &costs_stragglers_command,
-    &costs_predict_command,
-    &costs_sql_command,
-    &costs_merge_command,
-    &costs_forget_command,
+    &explain_command,       &predict_command,   &layout_command,      &schedule_command,
+    &estimate_command,      &check_command,     &pipeline_command,    &split_command,
+    &multiplex_command,     &plan_command,      &report_command,      &run_plan_command,
+    &profile_command,       &devices_command,   &import_command,      &costs_runs_command,
+    &costs_top_command,     &costs_get_command, &costs_diff_command,  &costs_stragglers_command,
+    &costs_predict_command, &costs_sql_command, &costs_merge_command, &costs_forget_command,
 };
 
 /* What follows `word` in a command's name: "" for the whole name, NULL if it starts otherwise. */

@@ -24,8 +24,7 @@ FLAGS = {
     "split": "--output --stage --input-gradients --parameters --data --no-gather --no-weight "
     "--no-reduce",
     "multiplex": "--output --parameters --data --forward-first",
-    "plan": f"{SIMULATION} --effort --output --compare --microbatches --cuts --form "
-    "--recompute",
+    "plan": f"{SIMULATION} --effort --output --compare --microbatches --cuts --form --recompute",
     "report": f"{COSTS} --fusion --links --overlap-slowdown --output --reschedule --job --effort",
     "run": f"{COSTS} --backend --steps --compare --inputs --outputs --seed --replay --cuda-graph "
     "--slow-link --timeout --ranks --schedule --trace",
@@ -98,7 +97,14 @@ def make_what_the_examples_name():
 
 
 # Those two need launchers and GPUs; their own tests run each form.
-@pytest.mark.parametrize("command", [name for name in FLAGS if name not in ("run", "profile")])
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("layout", "plan")))
+        for name in FLAGS
+        if name not in ("run", "profile")
+    ],
+)
 def test_the_examples_in_the_help_run(command):
     make_what_the_examples_name()
     examples = table(*command.split(), "--help").split("Examples:\n")[1].splitlines()
