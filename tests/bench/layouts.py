@@ -67,7 +67,7 @@ def predict(dovetail: Path, rows: list[Row], flags: list[str]) -> list[dict[str,
         writer.writeheader()
         writer.writerows(rows)
         table.flush()
-        command = [dovetail, "predict", "--table", table.name, *flags, "--csv", "--db", "none"]
+        command = [str(dovetail), "predict", "--table", table.name, *flags, "--csv", "--db", "none"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(result.stderr)
