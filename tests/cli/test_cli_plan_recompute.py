@@ -6,8 +6,6 @@ from cli_support import refusal, report, run
 from launch_support import needs_host
 from plan_support import run_plan, write_job, write_stage
 
-import dovetail
-
 FLAGS = ["--costs", "given", "--effort", "0", "--db", "none"]
 
 
@@ -43,8 +41,6 @@ def test_the_refusal_names_the_flag_and_with_it_a_lower_cap_that_fits():
     products = [name for name in stage["nodes"] if name.startswith("y")]
     assert stage["original_saved_bytes"] - stage["saved_bytes"] == 4000 * len(products)
     assert stage["compute_us"] - stage["original_compute_us"] == 10 * len(products)
-    options = {"costs": "given", "effort": 0, "db": "none", "memory_limit": least_bytes}
-    assert dovetail.plan("job.json", recompute=True, **options).report == result
 
 
 def test_early_stages_recompute_where_memory_keeps_the_pipeline_from_filling():

@@ -89,3 +89,10 @@ def test_plan_reads_a_database_that_python_has_locked():
         want = dovetail.plan("job.json", db="costs.db")
         connection.execute("BEGIN IMMEDIATE")
         assert dovetail.plan("job.json", db="costs.db") == want
+
+
+def test_plan_takes_the_option_to_recompute():
+    command = [_locate.command_path(), "plan", "job.json", "--recompute", "--json"]
+    wanted = json.loads(subprocess.check_output(command))
+    assert dovetail.plan("job.json", recompute=True).report == wanted
+    assert wanted != dovetail.plan("job.json").report
