@@ -104,11 +104,9 @@ static dt_status try_change(comparison *it, dt_choice choice, int64_t value, boo
     } else {
         DT_TRY(describe_misfit(it, out, exists, err));
     }
-    dt_training changed = it->best->run;
     dt_label buffer;
-    dt_run_field_set_number(field, value, &changed);
     (void)snprintf(out->change.text, sizeof out->change.text, "%s %.20s", field->flag,
-                   dt_run_field_text(field, &changed, &buffer));
+                   dt_layout_space_text(&it->space, choice, value, &buffer));
     layouts->alternative_count += *exists;
     return DT_OK;
 }

@@ -44,13 +44,10 @@ static dt_status refuse_space(const dt_layout_space *space, const dt_error *why,
     const char *joint = " with ";
     for (dt_choice choice = 0; choice < DT_CHOICE_COUNT; choice++)
         for (size_t k = 0; k < space->listed[choice].count; k++) {
-            dt_training listed = *run;
             dt_label buffer;
-            dt_run_field_set_number(space->fields[choice], space->listed[choice].values[k],
-                                    &listed);
-            dt_error_append(err, "%s%s%s%s", k ? "" : joint,
-                            k ? " or" : space->fields[choice]->name, " ",
-                            dt_run_field_text(space->fields[choice], &listed, &buffer));
+            dt_error_append(
+                err, "%s%s%s%s", k ? "" : joint, k ? " or" : space->fields[choice]->name, " ",
+                dt_layout_space_text(space, choice, space->listed[choice].values[k], &buffer));
             joint = ", ";
         }
     dt_error_append(
@@ -78,11 +75,9 @@ static void note_unused_values(dt_layouts *it)
             dt_layout_space_fix(&fixed, choice, space->listed[choice].values[k]);
             if (is_possible(&fixed, &why))
                 continue;
-            dt_run_field_set_number(space->fields[choice], fixed.listed[choice].values[0],
-                                    &fixed.base);
-            dt_error_append(&unused, "%s--%s %s", unused.message[0] ? ", " : "",
-                            space->fields[choice]->flag,
-                            dt_run_field_text(space->fields[choice], &fixed.base, &buffer));
+            dt_error_append(
+                &unused, "%s--%s %s", unused.message[0] ? ", " : "", space->fields[choice]->flag,
+                dt_layout_space_text(space, choice, space->listed[choice].values[k], &buffer));
         }
     if (unused.message[0])
         dt_notes_add(&it->notes, "No layout is possible with %.300s; give one alone to see why.",

@@ -2,6 +2,7 @@
 #include "api/layout/bounds.h"
 
 #include "api/predict/whole_step.h"
+#include "estimator/analytic/roofline.h"
 #include "scheduler/pipeline/simulate.h"
 
 #include <math.h>
@@ -25,12 +26,6 @@ typedef struct {
     double update_ns;
     double state_bytes, saved_bytes, transient_bytes;
 } stage_bound;
-
-/* fmax() is a call, for the sake of NaN. */
-static double larger(double a, double b)
-{
-    return a > b ? a : b;
-}
 
 static stage_bound lesser_bound(stage_bound a, stage_bound b)
 {
@@ -92,7 +87,7 @@ static double busiest_stream_ns(const dt_pass_bound *pass)
 {
     double most_ns = 0;
     for (int stream = 0; stream < DT_DATA_STREAM_COUNT; stream++)
-        most_ns = larger(most_ns, pass->data_ns[stream]);
+        most_ns = dt_larger(most_ns, pass->data_ns[stream]);
     return most_ns;
 }
 
@@ -100,7 +95,7 @@ static double busiest_stream_ns(const dt_pass_bound *pass)
  * already. */
 static double slowed_ns(const dt_unit_bounds *bounds, const dt_pass_bound *pass, double data_ns)
 {
-    return larger(data_ns - pass->waits_ns, 0) * bounds->lost_share;
+    return dt_larger(data_ns - pass->waits_ns, 0) * bounds->lost_share;
 }
 
 static void add_pass(const dt_training *run, const dt_unit_bounds *bounds,
@@ -109,16 +104,16 @@ static void add_pass(const dt_training *run, const dt_unit_bounds *bounds,
     const dt_pass_bound pass = add_up_pass(bounds, counts, direction);
     const double data_ns = busiest_stream_ns(&pass);
     const double beside_ns =
-        larger(data_ns - pass.gpu_ns,
-               pass.exposed_ns + slowed_ns(bounds, &pass, data_ns - pass.exposed_ns));
+        dt_larger(data_ns - pass.gpu_ns,
+                  pass.exposed_ns + slowed_ns(bounds, &pass, data_ns - pass.exposed_ns));
     const dt_data_timing timing = bounds->timings[direction];
-    const double once_ns = timing == DT_ONCE_EXPOSED  ? larger(data_ns, pass.exposed_ns)
+    const double once_ns = timing == DT_ONCE_EXPOSED  ? dt_larger(data_ns, pass.exposed_ns)
                            : timing == DT_ONCE_BESIDE ? beside_ns
                                                       : 0;
     it->once_ns += once_ns;
     if (timing == DT_ONCE_BESIDE && dt_training_has_flat_buffers(run))
         it->hidden_ns +=
-            once_ns - larger(once_ns * bounds->lost_share, slowed_ns(bounds, &pass, data_ns));
+            once_ns - dt_larger(once_ns * bounds->lost_share, slowed_ns(bounds, &pass, data_ns));
 
     /* A blocking message takes the host's lead, and a lone microbatch may launch in a wait. */
     const double usual_ns = pass.gpu_ns + (timing == DT_EACH_MICROBATCH ? beside_ns : 0);
@@ -126,7 +121,7 @@ static void add_pass(const dt_training *run, const dt_unit_bounds *bounds,
     it->gpu_ns += usual_ns;
     it->host_ns += host_ns;
     it->path_ns += it->passes_ns[direction] =
-        dt_training_blocks_on_messages(run) ? larger(usual_ns, host_ns) : usual_ns;
+        dt_training_blocks_on_messages(run) ? dt_larger(usual_ns, host_ns) : usual_ns;
 }
 
 static stage_bound bound_stage(const dt_training *run, const dt_unit_bounds *bounds, int64_t stage)
@@ -143,10 +138,10 @@ static stage_bound bound_stage(const dt_training *run, const dt_unit_bounds *bou
         it.state_bytes += (double)counts.of[kind] * bounds->units[kind].state_bytes;
         it.saved_bytes += (double)counts.of[kind] * bounds->units[kind].saved_bytes;
     }
-    it.transient_bytes = larger(it.transient_bytes, gradient_bytes - it.saved_bytes);
+    it.transient_bytes = dt_larger(it.transient_bytes, gradient_bytes - it.saved_bytes);
     for (int direction = 0; direction < DT_PASS_COUNT; direction++)
         add_pass(run, bounds, &counts, direction, &it);
-    it.turn_ns = larger(it.path_ns, it.host_ns);
+    it.turn_ns = dt_larger(it.path_ns, it.host_ns);
     /* The host's delay may vanish in the wait for a gather or a reduction. */
     it.once_ns -= it.turn_ns - it.gpu_ns;
     it.path_ns += 2 * bounds->message_ns;
@@ -233,14 +228,15 @@ dt_layout_bound dt_layout_bound_of(const dt_training *run, const dt_unit_bounds 
             ends_ns += rank ? 0 : stages * outside_ns(&it->bound, chunk == 0);
             bytes += stages * it->bound.state_bytes +
                      (double)in_flight(held, chunk, end) * it->bound.saved_bytes;
-            transient_bytes = larger(transient_bytes, it->bound.transient_bytes);
+            transient_bytes = dt_larger(transient_bytes, it->bound.transient_bytes);
             chunk = end;
         }
-        longest_ns = larger(longest_ns, above_ns + microbatches * turns_ns);
+        longest_ns = dt_larger(longest_ns, above_ns + microbatches * turns_ns);
         above_ns += first_ns;
-        fullest_bytes = larger(fullest_bytes, bytes + transient_bytes);
+        fullest_bytes = dt_larger(fullest_bytes, bytes + transient_bytes);
     }
-    return (dt_layout_bound){TIME_MARGIN * (larger(longest_ns, trip_ns) + ends_ns), fullest_bytes};
+    return (dt_layout_bound){TIME_MARGIN * (dt_larger(longest_ns, trip_ns) + ends_ns),
+                             fullest_bytes};
 }
 
 /* `ends_ns` gets what the first rank does once a step. */

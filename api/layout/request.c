@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { USUAL_TOP = 5 };
+enum { USUAL_TOP = 5, MOST_TOP = 50 };
 
 /* False if the text names none. */
 static bool find_trainer(const char *text, dt_trainer *out)
@@ -75,8 +75,7 @@ dt_status dt_layout_request_read(const char *const *texts, const dt_options *opt
     }
     DT_TRY(read_trainer(texts[framework - dt_run_fields], dt_options_text(options, "trainer"), out,
                         err));
-    DT_TRY(
-        dt_option_whole("top", dt_options_text(options, "top"), 1, DT_MAX_LAYOUTS, &out->top, err));
+    DT_TRY(dt_option_whole("top", dt_options_text(options, "top"), 1, MOST_TOP, &out->top, err));
     if (!out->draft.run.cluster.gpus)
         return DT_BAD_INPUT(err, "gpus is missing; give the number of GPUs to lay the run out on");
     if (options->limit_kind == DT_LIMIT_BYTES && options->limit_bytes < DT_MILLION)

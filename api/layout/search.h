@@ -33,8 +33,6 @@ typedef struct {
 dt_status dt_layout_predict(dt_layout_searcher *searcher, const dt_training *run,
                             dt_found_layout *out, dt_error *err);
 
-enum { DT_MAX_LAYOUTS = 50 };
-
 typedef struct {
     dt_found_layout *found; /* has room for those that are wanted, and at least one */
     size_t wanted;          /* how many to find; with 0, it stops at the first that fits */

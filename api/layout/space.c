@@ -91,6 +91,14 @@ bool dt_layout_space_allows(const dt_layout_space *space, dt_choice choice, int6
     return listed->count == 0;
 }
 
+const char *dt_layout_space_text(const dt_layout_space *space, dt_choice choice, int64_t value,
+                                 dt_label *buffer)
+{
+    dt_training run = {0};
+    dt_run_field_set_number(space->fields[choice], value, &run);
+    return dt_run_field_text(space->fields[choice], &run, buffer);
+}
+
 void dt_layout_space_choose(const dt_layout_space *space, dt_choice choice, int64_t value,
                             dt_training *run)
 {

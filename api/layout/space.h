@@ -62,6 +62,9 @@ dt_status dt_layout_space_narrow(dt_layout_space *space, dt_choice choice, const
                                  dt_error *err);
 void dt_layout_space_fix(dt_layout_space *space, dt_choice choice, int64_t value);
 bool dt_layout_space_allows(const dt_layout_space *space, dt_choice choice, int64_t value);
+/* A choice's value as its flag takes it. The result is in `buffer`, or is static. */
+const char *dt_layout_space_text(const dt_layout_space *space, dt_choice choice, int64_t value,
+                                 dt_label *buffer);
 
 /* Sets a choice, and gives the later ones that depend on it values that go with it. */
 void dt_layout_space_choose(const dt_layout_space *space, dt_choice choice, int64_t value,
