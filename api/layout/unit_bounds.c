@@ -221,16 +221,11 @@ static double gathered_item_bytes(const dt_training *run, dt_unit_kind kind)
     return is_narrow && is_layer(kind) ? 1 : DT_HALF_BYTES;
 }
 
-static double optimizer_states(const dt_training *run)
-{
-    return run->optimizer == DT_ADAM ? 2 : run->optimizer == DT_MOMENTUM;
-}
-
 /* What stays allocated for each element between the microbatches, or after the only forward. */
 static double item_state_bytes(const dt_training *run, dt_unit_kind kind, double shards)
 {
     const double gradient = run->reduce_precision->item_bytes;
-    const double updated = DT_SINGLE_BYTES * (1 + optimizer_states(run)) / shards;
+    const double updated = DT_SINGLE_BYTES * (1.0 + dt_training_optimizer_states(run)) / shards;
     if (dt_training_has_flat_buffers(run))
         return updated + DT_HALF_BYTES + gradient;
     const bool repeats = dt_training_microbatches(run) > 1;
@@ -250,7 +245,7 @@ static double update_ns(const dt_bounder *bounder, const dt_training *run,
     const double elements =
         (double)weights.dense / (double)dt_training_shards(run) +
         (double)weights.expert / (double)group_of(bounder, run, DT_MESH_EXPERT_SHARD).size;
-    return elements * DT_SINGLE_BYTES * (4 + 2 * (1 + optimizer_states(run))) /
+    return elements * DT_SINGLE_BYTES * (4 + 2 * (1.0 + dt_training_optimizer_states(run))) /
            bounder->predictor->estimator.device.memory_gb_per_s;
 }
 

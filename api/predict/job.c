@@ -90,7 +90,7 @@ static dt_status write_stages(job_writer *it, dt_error *err)
     const dt_training *run = &it->predictor->run;
     dt_status status = DT_OK;
     dt_write_array(&it->job, "stages");
-    for (int64_t s = 0; s < run->pp * run->virtual_stages && status == DT_OK; s++) {
+    for (int64_t s = 0; s < dt_training_stage_count(run) && status == DT_OK; s++) {
         dt_job_stage stage;
         status = dt_job_stage_build(run, &it->predictor->estimator.network,
                                     dt_training_stage(run, s), &stage, err);
@@ -161,7 +161,6 @@ bool dt_job_may_not_fit(const dt_prediction *prediction)
 
 static void write_settings(job_writer *it)
 {
-    static const int state_bytes[] = {[DT_ADAM] = 8, [DT_MOMENTUM] = 4, [DT_SGD] = 0};
     const dt_training *run = &it->predictor->run;
     dt_writer *job = &it->job;
     dt_write_string(job, "format", DT_STAGES_FORMAT);
@@ -174,7 +173,7 @@ static void write_settings(job_writer *it)
     dt_write_integer(job, "gpus_per_host", run->cluster.gpus_per_host);
     int copy_bytes = dt_training_has_flat_buffers(run) ? 4 : 0; /* of the weights, in fp32 */
     dt_write_integer(job, "optimizer_bytes_per_parameter",
-                     state_bytes[run->optimizer] + copy_bytes);
+                     INT64_C(4) * dt_training_optimizer_states(run) + copy_bytes);
     dt_write_double(job, "model_flops", dt_training_model_flops(run));
     dt_write_bool(job, "sustained", true);
     int64_t slowdown_millionths = it->predictor->estimator.contention.slowdown_millionths;

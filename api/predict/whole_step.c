@@ -18,7 +18,7 @@ static dt_status simulate_stages(dt_predictor *predictor, bool is_hoisted, dt_st
                                  dt_error *err)
 {
     const dt_training *run = it->run;
-    it->count = (uint32_t)(run->pp * run->virtual_stages);
+    it->count = (uint32_t)dt_training_stage_count(run);
     it->distinct = DT_NEW(&it->arena, dt_simulated_stage, it->count);
     it->stages = DT_NEW(&it->arena, const dt_simulated_stage *, it->count);
     it->times = DT_NEW(&it->arena, const dt_stage_times *, it->count);
@@ -125,7 +125,7 @@ static dt_status describe_pipeline(const dt_step_stages *it, bool splits, dt_pip
 {
     const dt_training *run = it->run;
     out->rank_count = (uint32_t)run->pp;
-    out->stage_count = (uint32_t)(run->pp * run->virtual_stages);
+    out->stage_count = (uint32_t)dt_training_stage_count(run);
     out->microbatch_count = (uint32_t)dt_training_microbatches(run);
     /* A blocking message holds up both ranks. A pair of them, one each way, shares that time. */
     int64_t blocked_ns = it->blocks_on_messages ? it->message_ns : 0;

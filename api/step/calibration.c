@@ -67,17 +67,12 @@ static double estimate_piece(const measured_stage *stage, timed_piece piece, con
 
 static void set_cost(dt_costs *costs, uint32_t i, double time_ns, dt_origin origin)
 {
-    uint32_t *counts[DT_ORIGIN_COUNT] = {[DT_ORIGIN_MODELLED] = &costs->modelled_count,
-                                         [DT_ORIGIN_GIVEN] = &costs->given_count,
-                                         [DT_ORIGIN_MISSING] = &costs->missing_count,
-                                         [DT_ORIGIN_FITTED] = &costs->fitted_count,
-                                         [DT_ORIGIN_MEASURED] = &costs->measured_count};
     int64_t ns = llround(fmin(time_ns, (double)DT_MAX_STAGE_NS));
     int64_t *wire_ns = (int64_t *)costs->contention.wire_ns;
     if (wire_ns && wire_ns[i] > 0)
         wire_ns[i] = (int64_t)((double)wire_ns[i] / (double)costs->node_ns[i] * (double)ns);
-    --*counts[costs->origins[i]];
-    ++*counts[origin];
+    --*dt_costs_count_of(costs, costs->origins[i]);
+    ++*dt_costs_count_of(costs, origin);
     costs->node_ns[i] = ns;
     costs->origins[i] = (uint8_t)origin;
     costs->spreads[i] = (dt_spread){0};

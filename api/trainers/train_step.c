@@ -61,7 +61,6 @@ static void write_shard(dt_settings_writer *writer)
 
 static void write_call(dt_settings_writer *writer)
 {
-    static const int state_bytes[] = {[DT_ADAM] = 8, [DT_MOMENTUM] = 4, [DT_SGD] = 0};
     const dt_training *run = writer->run;
     dt_settings_print(writer,
                       "tokens = torch.zeros(%" PRId64 ", %" PRId64
@@ -82,8 +81,8 @@ static void write_call(dt_settings_writer *writer)
                       "    optimizer_bytes_per_parameter=%d,\n"
                       "    memory_limit=\"%" PRId64 "MiB\",\n"
                       ")\n",
-                      run->kernels == DT_COMPILED ? "True" : "False", state_bytes[run->optimizer],
-                      writer->memory_limit_bytes >> 20);
+                      run->kernels == DT_COMPILED ? "True" : "False",
+                      4 * dt_training_optimizer_states(run), writer->memory_limit_bytes >> 20);
 }
 
 static void note_model(dt_settings_writer *writer)

@@ -23,6 +23,16 @@ dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err)
     return DT_OK;
 }
 
+uint32_t *dt_costs_count_of(dt_costs *costs, dt_origin origin)
+{
+    uint32_t *const counts[DT_ORIGIN_COUNT] = {[DT_ORIGIN_MODELLED] = &costs->modelled_count,
+                                               [DT_ORIGIN_GIVEN] = &costs->given_count,
+                                               [DT_ORIGIN_MISSING] = &costs->missing_count,
+                                               [DT_ORIGIN_MEASURED] = &costs->measured_count,
+                                               [DT_ORIGIN_FITTED] = &costs->fitted_count};
+    return counts[origin];
+}
+
 dt_status dt_costs_gather_start(const dt_costs *like, uint32_t node_count, dt_cost_gatherer *it,
                                 dt_error *err)
 {
@@ -47,16 +57,11 @@ dt_status dt_costs_gather(dt_cost_gatherer *it, uint32_t to, const dt_costs *fro
                           dt_error *err)
 {
     dt_costs *costs = it->out;
-    uint32_t *const counts[DT_ORIGIN_COUNT] = {[DT_ORIGIN_MODELLED] = &costs->modelled_count,
-                                               [DT_ORIGIN_GIVEN] = &costs->given_count,
-                                               [DT_ORIGIN_MISSING] = &costs->missing_count,
-                                               [DT_ORIGIN_MEASURED] = &costs->measured_count,
-                                               [DT_ORIGIN_FITTED] = &costs->fitted_count};
     if ((it->total_ns += costs->node_ns[to] = from->node_ns[node]) > DT_MAX_TOTAL_NS)
         return DT_BAD_INPUT(err, "the time overflows: a rank's costs pass 1e12 us");
     costs->limiters[to] = from->limiters[node];
     costs->spreads[to] = from->spreads[node];
-    ++*counts[costs->origins[to] = from->origins[node]];
+    ++*dt_costs_count_of(costs, costs->origins[to] = from->origins[node]);
     it->wire_ns[to] = from->contention.wire_ns ? from->contention.wire_ns[node] : 0;
     if (it->wire_ns[to] > 0)
         costs->contention.wire_ns = it->wire_ns;

@@ -64,6 +64,8 @@ static inline uint32_t dt_costs_estimated_count(const dt_costs *costs)
 
 /* All costs 0 and all names NULL. */
 dt_status dt_costs_new(uint32_t node_count, dt_costs **out, dt_error *err);
+/* The member that counts the nodes of this origin. */
+uint32_t *dt_costs_count_of(dt_costs *costs, dt_origin origin);
 
 /* Makes costs for a graph whose nodes are copies of those of others. */
 typedef struct {

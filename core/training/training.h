@@ -102,6 +102,12 @@ static inline int64_t dt_training_stage_count(const dt_training *run)
     return run->pp * run->virtual_stages;
 }
 
+/* The optimizer keeps so many float32 numbers for each parameter. */
+static inline int dt_training_optimizer_states(const dt_training *run)
+{
+    return run->optimizer == DT_ADAM ? 2 : run->optimizer == DT_MOMENTUM;
+}
+
 /* The ranks of one stage that `ep` divides. Tensor-parallel ranks are among them if each has whole
  * experts. */
 static inline int64_t dt_training_expert_ranks(const dt_training *run)

@@ -234,16 +234,11 @@ static dt_status cost_bucket(const dt_bucket_costs *pricing, const dt_bucketed *
 
 static dt_status count_up(const dt_graph *graph, dt_costs *costs, dt_error *err)
 {
-    uint32_t *const counts[DT_ORIGIN_COUNT] = {
-        [DT_ORIGIN_MODELLED] = &costs->modelled_count, [DT_ORIGIN_GIVEN] = &costs->given_count,
-        [DT_ORIGIN_MISSING] = &costs->missing_count,   [DT_ORIGIN_FITTED] = &costs->fitted_count,
-        [DT_ORIGIN_MEASURED] = &costs->measured_count,
-    };
-    for (size_t k = 0; k < DT_COUNT(counts); k++)
-        *counts[k] = 0;
+    for (int origin = 0; origin < DT_ORIGIN_COUNT; origin++)
+        *dt_costs_count_of(costs, (dt_origin)origin) = 0;
     int64_t total_ns = 0;
     for (uint32_t i = 0; i < graph->node_count; i++) {
-        *counts[costs->origins[i]] += !graph->nodes[i].is_input;
+        *dt_costs_count_of(costs, costs->origins[i]) += !graph->nodes[i].is_input;
         if (costs->node_ns[i] > DT_MAX_TOTAL_NS - total_ns)
             return DT_BAD_INPUT(err, "once bucketed, the graph's costs pass the limit of 1e12 us");
         total_ns += costs->node_ns[i];
